@@ -1,0 +1,1 @@
+"""Dispatches, their importers, the kernel generators and the compilers for each target."""

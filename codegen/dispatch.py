@@ -1,0 +1,72 @@
+"""The model of a dispatch: parallel loops, buffers, and what is stored at each point."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilefarm.codegen.expr import Expr, evaluate, nodes
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One tensor inside a binding. Several buffers may share a binding."""
+
+    binding: int
+    offset: Expr  # bytes from the start of the binding
+    length: Expr  # elements
+    dtype: str
+    alignment: int  # bytes, of the first element
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: int
+    index: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The numbers that one launch receives. They settle every dynamic size and offset."""
+
+    constants: tuple[int, ...] = ()
+    workload: tuple[int, ...] = ()
+
+    def value(self, expr: Expr) -> int:
+        leaves = {Expr("constant", "i32", attr=i): v for i, v in enumerate(self.constants)}
+        leaves |= {Expr("workload", "i64", attr=i): v for i, v in enumerate(self.workload)}
+        return evaluate(expr, leaves)
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """For every point of `loops`, perform `stores`. Reductions are nodes of the stored values.
+
+    A kernel receives one pointer per binding, then `constants` 32-bit integers. The last loop is
+    the one along which the first store is contiguous.
+    """
+
+    name: str
+    bindings: int
+    constants: int
+    buffers: tuple[Buffer, ...]
+    loops: tuple[Expr, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def body(self) -> list[Expr]:
+        """Every node, each after its arguments."""
+        return nodes(*(e for store in self.stores for e in (store.index, store.value)))
+
+    @cached_property
+    def reductions(self) -> list[Expr]:
+        """Each comes after the reductions that it uses."""
+        return [node for node in self.body if node.op == "reduce"]
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return [node for node in self.body if node.op == "load"]
+
+    @cached_property
+    def written(self) -> frozenset[int]:
+        """The positions in `buffers` of the outputs."""
+        return frozenset(store.buffer for store in self.stores)

@@ -1,0 +1,1 @@
+"""Getting dispatches out of IREE, and kernels back in."""

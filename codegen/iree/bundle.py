@@ -1,0 +1,156 @@
+"""An export's folder for one target, and the checked build of a program with it.
+
+IREE substitutes by name, and ignores in silence what it cannot use. So a build is refused unless
+the program is the one that was tuned, and fails unless every kernel is found in the result.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilefarm.codegen.dispatch import Launch
+from tilefarm.codegen.iree import entry, extract, readback, tools
+from tilefarm.codegen.iree.substitute import substitution
+from tilefarm.codegen.kernel import Geometry, Kernel
+from tilefarm.codegen.program import Program
+from tilefarm.errors import InputError, TilefarmError
+
+FORMAT = 1
+MANIFEST, ENTRIES = "manifest.json", "dispatch_configs.mlir"
+FLAGS, BASELINE_FLAGS = "iree.flags", "baseline.flags"
+_PROBES = (1, 2, 7, 16, 100, 1000, 4097, 123_457)  # workloads at which two counts must be equal
+
+
+@dataclass(frozen=True)
+class Built:
+    vmfb: bytes
+    applied: dict[str, Geometry]  # what was read back, by dispatch
+
+
+def _search_flag(folder: Path) -> str:
+    return f"--iree-hal-executable-object-search-path={folder}"
+
+
+def _flag_file(flags: Sequence[str]) -> bytes:
+    """For `iree-compile @FILE`, which splits at spaces, and knows quotes and backslashes."""
+    escaped = (re.sub(r"""([\\"'])""", r"\\\1", flag) for flag in flags)
+    return "".join(f'"{f}"\n' if re.search(r"\s", f) else f"{f}\n" for f in escaped).encode()
+
+
+def contents(
+    program: Program, kernels: Mapping[str, Kernel], folder: Path
+) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The files of an export that will lie in `folder`, and its manifest."""
+    sites = [site for site in program.sites if site.name in kernels]
+    parts = [substitution(site, kernels[site.name], program.target) for site in sites]
+    files = {name: data for part in parts for name, data in part.files.items()}
+    files[ENTRIES] = "".join(f"{part.entry}\n" for part in parts).encode()
+    manifest = {
+        "format": FORMAT,
+        "target": program.target.name,
+        "iree_version": program.iree_version,
+        "flags": list(program.flags),
+        "program": program.hashes,
+        "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
+        "dispatches": {
+            site.name: {
+                "executable": site.shell.executable,
+                "flag": part.flag,
+                "object": part.object,
+                "symbol": kernels[site.name].symbol,
+            }
+            for site, part in zip(sites, parts, strict=True)
+        },
+    }
+    tuned = [_search_flag(folder), *(part.flag for part in parts)] if parts else []
+    files[FLAGS] = _flag_file([*program.flags, *tuned])
+    files[BASELINE_FLAGS] = _flag_file(program.flags)
+    return files, manifest
+
+
+def write(folder: Path, files: Mapping[str, bytes], manifest: Mapping[str, Any]) -> None:
+    """Of the folder's other files, only those of an export that this one replaces are removed."""
+    try:
+        stale = set(_manifest(folder)["files"]) - set(files)
+    except InputError:
+        stale = set()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    for path in folder.iterdir():
+        if path.name in stale:
+            path.unlink()
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{path}: format {manifest['format']} needs a newer tilefarm")
+        if missing := {"target", "iree_version", "flags", "program", "files", "dispatches"} - set(
+            manifest
+        ):
+            raise KeyError(*missing)
+    except OSError as error:
+        inside = ", ".join(sorted(str(p.parent) for p in folder.glob(f"*/{MANIFEST}")))
+        hint = f"; name one target's folder: {inside}" if inside else ""
+        raise InputError(f"{folder} is not an export: {MANIFEST}: {error.strerror}{hint}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error!r}") from None
+    return manifest
+
+
+def _check_manifest(folder: Path, manifest: Mapping[str, Any], source: bytes, name: str) -> None:
+    if manifest["iree_version"] != tools.version():
+        versions = f"IREE {manifest['iree_version']}, and this is IREE {tools.version()}"
+        raise InputError(f"{folder} was made with {versions}: run the sweep and export again")
+    for file, digest in manifest["files"].items():
+        path = folder / file
+        if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
+            raise InputError(f"{path} is missing or was changed since the export")
+    now, then = extract.hashes(source, name, manifest["flags"]), manifest["program"]
+    if changed := sorted(part for part in now | then if now.get(part) != then.get(part)):
+        raise InputError(
+            f"{name} is not the program that {folder} was tuned for. These parts differ: "
+            f"{', '.join(changed)}. Run the sweep and export again."
+        )
+
+
+def build(folder: Path, source: bytes, name: str) -> Built:
+    """Compile `source`, from the file `name`, with the export in `folder`."""
+    manifest = _manifest(folder)
+    _check_manifest(folder, manifest, source, name)
+    dispatches = manifest["dispatches"]
+    flags = [*manifest["flags"], _search_flag(folder.absolute())]
+    vmfb, executables = readback.build(
+        source, flags + [d["flag"] for d in dispatches.values()], name
+    )
+    applied = {}
+    for wanted in entry.parse_entries((folder / ENTRIES).read_text()):
+        facts = dispatches[wanted.name]
+        text = executables.get(facts["executable"], "")
+        if manifest["target"] == "cpu":
+            present = f"llvm.call @{facts['symbol']}(" in text
+        else:
+            present = (folder / facts["object"]).read_bytes() in vmfb
+        if not present:
+            raise TilefarmError(f"IREE did not apply the kernel of {wanted.name}")
+        applied[wanted.name] = found = readback.applied(text).geometry
+        if not _same(wanted, found):
+            raise TilefarmError(f"IREE did not apply the dispatch_config of {wanted.name}")
+    return Built(vmfb, applied)
+
+
+def _same(wanted: entry.Entry, found: Geometry) -> bool:
+    """IREE rewrites the count's arithmetic, so the two are compared by their values."""
+    ours, sizes = wanted.geometry, itertools.cycle(_PROBES)
+    launches = [Launch((), (n, *itertools.islice(sizes, wanted.workloads))) for n in _PROBES]
+    shape = (ours.workgroup_size, ours.subgroup_size) == (found.workgroup_size, found.subgroup_size)
+    return shape and all(ours.grid(launch) == found.grid(launch) for launch in launches)

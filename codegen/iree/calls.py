@@ -1,0 +1,23 @@
+"""The entry points of this package for other processes. Naming one does not load IREE."""
+
+from collections.abc import Sequence
+
+from tilefarm.codegen.iree import tools
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.program import Program, Site
+from tilefarm.codegen.targets import Target
+
+
+def extract(
+    source: bytes, name: str, function: str | None, target: Target, flags: Sequence[str]
+) -> Program:
+    tools.tool("iree-compile")  # Says what to install, if IREE is missing.
+    from tilefarm.codegen.iree import extract as module
+
+    return module.extract(source, name, function, target, flags)
+
+
+def baseline(site: Site, target: Target, flags: Sequence[str]) -> Kernel:
+    from tilefarm.codegen.iree import baseline as module
+
+    return module.build(site, target, flags)

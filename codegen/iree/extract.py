@@ -1,0 +1,89 @@
+"""From MLIR to a program: every dispatch that IREE makes of it, imported where it can be."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilefarm.codegen.expr import Unsupported
+from tilefarm.codegen.iree import tools
+from tilefarm.codegen.iree.host import Host
+from tilefarm.codegen.iree.importer import import_dispatch
+from tilefarm.codegen.iree.scalars import Op, children, descendants, parse, symbol
+from tilefarm.codegen.kernel import CompileError
+from tilefarm.codegen.program import Program, Shell, Site
+from tilefarm.codegen.targets import Target
+from tilefarm.errors import InputError
+
+HOST = "(host code)"
+
+
+def _lower(source: bytes, name: str, flags: Sequence[str]) -> Op:
+    phase = ["--compile-to=executable-sources", "--emit-mlir-bytecode"]
+    try:
+        return parse(tools.iree_compile(source, [*flags, *phase], name).data)
+    except CompileError as error:
+        said = str(error)
+        raise InputError(said if said.startswith(name) else f"{name}: {said}") from None
+
+
+def _hashes(module: Op) -> dict[str, str]:
+    """Comments, names of values and the contents of weights leave these unchanged."""
+    texts = {HOST: ""}
+    for op in children(module):
+        if op.name == "hal.executable":
+            texts[symbol(op)] = op.get_asm(use_local_scope=True)
+        else:
+            texts[HOST] += op.get_asm(use_local_scope=True, large_elements_limit=16)
+    return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+
+
+def hashes(source: bytes, name: str, flags: Sequence[str]) -> dict[str, str]:
+    return _hashes(_lower(source, name, flags))
+
+
+def extract(
+    source: bytes, name: str, function: str | None, target: Target, user_flags: Sequence[str]
+) -> Program:
+    """`name` is the file that `source` came from. The sites have no baselines yet."""
+    flags = (*tools.target_flags(target), *user_flags)
+    module = _lower(source, name, flags)
+    try:
+        host = Host(module, function)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    sites = [
+        _site(executable, export, host)
+        for executable in descendants(module, "hal.executable")
+        for export in descendants(executable, "hal.executable.export")
+        if symbol(export) in {*host.calls, *host.unknown}
+    ]
+    arguments = tuple(host.arguments)
+    return Program(
+        host.function, arguments, target, flags, tools.version(), _hashes(module), tuple(sites)
+    )
+
+
+def _site(executable: Op, export: Op, host: Host) -> Site:
+    name, variant = symbol(export), export.parent
+    count = list(export.regions[0].blocks)
+    shell = Shell(
+        executable=symbol(executable),
+        variant=symbol(variant),
+        target=str(variant.attributes["target"]),
+        layout=str(export.attributes["layout"]),
+        workloads=len(count[0].arguments) - 1 if count else 0,
+    )
+    source = executable.get_asm(use_local_scope=True)
+    source = source.replace("hal.executable private", "hal.executable public", 1)
+    site = Site(name, shell, source, tuple(host.calls[name]))
+    functions = list(descendants(executable, "func.func"))
+    try:
+        if not site.calls:
+            raise Unsupported(host.unknown[name])
+        if [symbol(function) for function in functions] != [name]:
+            raise Unsupported("its executable is not one function that IREE generated")
+        return replace(site, dispatch=import_dispatch(functions[0], shell.layout))
+    except Unsupported as reason:
+        return replace(site, reason=str(reason))
+    except RecursionError:
+        return replace(site, reason="its body is too deeply nested")

@@ -1,0 +1,55 @@
+"""Compiles with IREE, and reads back how each dispatch is really launched."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilefarm.codegen.expr import Expr
+from tilefarm.codegen.iree import tools
+from tilefarm.codegen.iree.scalars import Op, Scalars, descendants, parse
+from tilefarm.codegen.kernel import Geometry
+
+_DUMP = (
+    "--mlir-print-ir-after=iree-hal-translate-all-executables",
+    "--mlir-print-local-scope",
+)
+
+
+@dataclass(frozen=True)
+class Applied:
+    geometry: Geometry
+    shared_bytes: int
+
+
+def read_count(op: Op) -> tuple[Expr, ...]:
+    """The first region of `op`, which takes a device and the workload, and gives three counts."""
+    block = op.regions[0].blocks[0]
+    workload = list(block.arguments)[1:]
+    scalars = Scalars({v: Expr("workload", "i64", attr=i) for i, v in enumerate(workload)})
+    return tuple(map(scalars, list(block.operations)[-1].operands))
+
+
+def read_geometry(op: Op) -> Geometry:
+    """Of a `hal.executable.export` or an `iree_codegen.dispatch_config`."""
+    attributes = op.attributes
+    size = list(attributes["workgroup_size"]) if "workgroup_size" in attributes else []
+    size = [getattr(n, "value", n) for n in size]
+    subgroup = attributes["subgroup_size"].value if "subgroup_size" in attributes else None
+    return Geometry((*size, 1, 1, 1)[:3], subgroup, read_count(op))
+
+
+def build(source: bytes, flags: Sequence[str], name: str) -> tuple[bytes, dict[str, str]]:
+    """What IREE makes of `source`, and the text of each executable on the way, by its name."""
+    output = tools.iree_compile(source, [*flags, *_DUMP], name)
+    dumps = re.finditer(r'^hal\.executable [^@]*@"?(.*?)"? \{$.*?^\}$', output.log, re.M | re.S)
+    return output.data, {dump[1]: dump[0] for dump in dumps}
+
+
+def applied(executable: str) -> Applied:
+    """Read one of the texts that `build` gives."""
+    module = parse(executable)
+    export = next(descendants(module, "hal.executable.export"))
+    attributes = export.attributes
+    local = "workgroup_local_memory"
+    shared = attributes[local].value if local in attributes else 0
+    return Applied(read_geometry(export), shared)

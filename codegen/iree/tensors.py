@@ -1,0 +1,276 @@
+"""Reads a dispatch's tensor ops. A tensor becomes a function from indices to an expression."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from tilefarm.codegen import expr, indexing
+from tilefarm.codegen.dispatch import Buffer
+from tilefarm.codegen.expr import Expr, Unsupported, apply, const
+from tilefarm.codegen.iree.scalars import (
+    MlirValue,
+    Op,
+    Scalars,
+    affine,
+    arithmetic,
+    children,
+    dtype_of,
+    segments,
+)
+
+Indices = tuple[Expr, ...]
+LARGEST_TABLE = 256  # elements of a constant that is written into the kernel
+_REDUCERS = {"addf", "mulf", "maximumf", "minimumf", "maxnumf", "minnumf", "addi", "muli"}
+_REDUCERS |= {"maxsi", "minsi", "maxui", "minui", "andi", "ori", "xori"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: Sequence[Expr]
+    at: Callable[[Indices], Expr]
+
+
+def bounded(index: Expr, extent: Expr) -> Expr:
+    """Mark an index that comes from data, so that generated inputs can keep it in range."""
+    return Expr("bounded", "i64", [index, extent]) if index.reads else index
+
+
+class Tensors:
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []
+        self.scalars = Scalars({}, self._scalar)
+        self._tensors: dict[MlirValue, Tensor] = {}
+        self._numbers = itertools.count()
+
+    def new_loop(self, extent: Expr) -> Expr:
+        if not extent.uniform:
+            raise Unsupported("a size depends on the data")
+        return expr.loop(next(self._numbers), extent)
+
+    def __call__(self, value: MlirValue) -> Tensor:
+        if not isinstance(value.type, ir.RankedTensorType):
+            return Tensor([], lambda _: self.scalars(value))
+        if value not in self._tensors:
+            tensor = self._read(value.owner.operation, value)
+            self._tensors[value] = Tensor(tensor.shape, cache(tensor.at))
+        return self._tensors[value]
+
+    def window(self, op: Op, subspan: MlirValue, part: MlirValue) -> tuple[int, Tensor]:
+        """The buffer that a load or a store reaches, and the address of each element of `part`."""
+        source = subspan.owner.operation
+        found = re.fullmatch(r".*?:(tensor<.*>)>", str(subspan.type))
+        if source.name != "hal.interface.binding.subspan" or not found:
+            raise Unsupported(f"`{source.name}` is not supported")
+        kind = ir.Type.parse(found[1], op.context)
+        if kind.encoding is not None:
+            raise Unsupported("tensors with an encoding are not supported")
+        offsets, dims = segments(source)
+        shape = self.scalars.mixed(kind.shape, dims)
+        offset = self.scalars(offsets[0]) if offsets else const(0)
+        promised = source.attributes["alignment"].value if "alignment" in source.attributes else 1
+        alignment = promised if offset.static is None else math.gcd(promised, offset.static)
+        binding = source.attributes["binding"].value
+        buffer = Buffer(binding, offset, expr.product(shape), dtype_of(kind), alignment)
+        if buffer not in self.buffers:
+            self.buffers.append(buffer)
+        addresses = Tensor(shape, lambda indices: indexing.flatten(indices, shape))
+        return self.buffers.index(buffer), self._slice(op, addresses, part.type.shape)
+
+    def _scalar(self, scalars: Scalars, op: Op) -> Expr | None:
+        if op.name == "hal.interface.constant.load":
+            return Expr("constant", "i32", attr=op.attributes["ordinal"].value)
+        if op.name == "iree_tensor_ext.dispatch.workload.ordinal":
+            value = scalars(op.operands[0])
+            ordinal = op.attributes["ordinal"].value
+            return Expr("workload", "i64", [value], ordinal) if value.static is None else value
+        if op.name == "tensor.dim" and (axis := scalars(op.operands[1]).static) is not None:
+            return self(op.operands[0]).shape[axis]
+        if op.name == "tensor.extract":
+            source, *indices = op.operands
+            tensor = self(source)
+            return tensor.at(tuple(map(bounded, map(scalars, indices), tensor.shape)))
+        return None
+
+    def _read(self, op: Op, result: MlirValue) -> Tensor:
+        name, kind = op.name, result.type
+        if name == "iree_tensor_ext.dispatch.tensor.load":
+            buffer, addresses = self.window(op, op.operands[0], result)
+            dtype = dtype_of(kind)
+            return Tensor(addresses.shape, lambda i: Expr("load", dtype, [addresses.at(i)], buffer))
+        if name == "tensor.empty":
+            shape = self.scalars.mixed(kind.shape, op.operands)
+            return Tensor(shape, lambda _: const(0, dtype_of(kind)))
+        if name == "arith.constant":
+            return _table(op.attributes["value"], kind)
+        if name == "tensor.cast":
+            return self(op.operands[0])
+        if name == "tensor.extract_slice":
+            return self._slice(op, self(op.operands[0]), kind.shape)
+        if name in ("tensor.expand_shape", "tensor.collapse_shape"):
+            return self._reshape(op)
+        if name == "linalg.softmax":
+            return self._softmax(self(op.operands[0]), op.attributes["dimension"].value)
+        if name == "iree_linalg_ext.gather":
+            return self._gather(op)
+        if name.startswith("linalg.") and op.regions:
+            return self._structured(op, result.result_number)
+        if name.startswith(("arith.", "math.")):
+            parts = [self(operand) for operand in op.operands]
+            return Tensor(parts[-1].shape, lambda i: arithmetic(op, [p.at(i) for p in parts]))
+        raise Unsupported(f"`{name}` is not supported")
+
+    def _slice(self, op: Op, whole: Tensor, result_shape: Sequence[int]) -> Tensor:
+        lists = zip(("offsets", "sizes", "strides"), segments(op)[-3:], strict=True)
+        offsets, sizes, strides = (
+            self.scalars.mixed(list(op.attributes[f"static_{name}"]), dynamic)
+            for name, dynamic in lists
+        )
+        if any(offset.reads for offset in offsets):
+            raise Unsupported("a slice's position depends on the data")
+        kept: list[int] = []  # The result may leave out dimensions of size one.
+        for axis, size in enumerate(sizes):
+            wanted = result_shape[len(kept)] if len(kept) < len(result_shape) else None
+            if size.static != 1 or wanted == 1:
+                kept.append(axis)
+
+        def at(indices: Indices) -> Expr:
+            steps = dict(zip(kept, indices, strict=True))
+            moves = (steps.get(axis, const(0)) * step for axis, step in enumerate(strides))
+            return whole.at(tuple(map(Expr.__add__, offsets, moves)))
+
+        return Tensor([sizes[axis] for axis in kept], at)
+
+    def _reshape(self, op: Op) -> Tensor:
+        source = self(op.operands[0])
+        groups = [[axis.value for axis in group] for group in op.attributes["reassociation"]]
+        if op.name == "tensor.expand_shape":
+            shape = self.scalars.mixed(list(op.attributes["static_output_shape"]), op.operands[1:])
+
+            def joined(indices: Indices) -> Expr:
+                parts = (([indices[a] for a in g], [shape[a] for a in g]) for g in groups)
+                return source.at(tuple(itertools.starmap(indexing.flatten, parts)))
+
+            return Tensor(shape, joined)
+        sizes = [[source.shape[axis] for axis in group] for group in groups]
+
+        def parted(indices: Indices) -> Expr:
+            pieces = itertools.chain.from_iterable(map(indexing.unflatten, indices, sizes))
+            return source.at(tuple(pieces) or (const(0),) * len(source.shape))
+
+        return Tensor([expr.product(group) for group in sizes], parted)
+
+    def _softmax(self, source: Tensor, axis: int) -> Tensor:
+        first, second = (self.new_loop(source.shape[axis]) for _ in range(2))
+
+        def at(indices: Indices) -> Expr:
+            def along(index: Expr) -> Expr:
+                return source.at((*indices[:axis], index, *indices[axis + 1 :]))
+
+            dtype = source.at(indices).dtype
+            largest = Expr("reduce", dtype, [first, along(first)], "maxnumf")
+            total = Expr("reduce", dtype, [second, apply("exp", along(second) - largest)], "addf")
+            return apply("exp", source.at(indices) - largest) / total
+
+        return Tensor(source.shape, at)
+
+    def _gather(self, op: Op) -> Tensor:
+        if len(op.operands) != 3:
+            raise Unsupported("a gather with a mask is not supported")
+        source, table, output = map(self, op.operands)
+        axes = list(op.attributes["dimension_map"])
+        batch = len(output.shape) - (len(source.shape) - len(axes))
+
+        def at(indices: Indices) -> Expr:
+            position = [const(0)] * len(axes) + list(indices[batch:])
+            for depth, axis in enumerate(axes):
+                entry = table.at((*indices[:batch], const(depth))[: len(table.shape)])
+                position[axis] = bounded(expr.cast("extsi", entry, "i64"), source.shape[axis])
+            return source.at(tuple(position))
+
+        return Tensor(output.shape, at)
+
+    def _structured(self, op: Op, which: int) -> Tensor:
+        """A `linalg` op with a scalar body: a generic, or a named op such as a matmul."""
+        attribute = linalg.get_indexing_maps(op)
+        if attribute is None:
+            raise Unsupported(f"`{op.name}` is not supported")
+        maps = [entry.value for entry in attribute]
+        operands = [self(operand) for operand in op.operands]
+        inputs = len(operands) - len(op.results)
+        extents = {
+            tree.position: size
+            for mapping, operand in zip(maps, operands, strict=True)
+            for tree, size in zip(mapping.results, operand.shape, strict=True)
+            if isinstance(tree, ir.AffineDimExpr)
+        }
+        output, trees = operands[inputs + which], list(maps[inputs + which].results)
+        if not all(isinstance(tree, ir.AffineDimExpr) for tree in trees):
+            raise Unsupported("an output's index map is not a permutation")
+        parallel = [tree.position for tree in trees]
+        reduced = [dim for dim in range(maps[0].n_dims) if dim not in parallel]
+        # Several reduced dimensions become one loop.
+        sizes = [extents[dim] for dim in reduced]
+        loop = self.new_loop(expr.product(sizes))
+        block = op.regions[0].blocks[0]
+        yielded = list(children(op))[-1].operands[which]
+
+        def at(indices: Indices) -> Expr:
+            given = dict(zip(parallel, indices, strict=True))
+            given |= zip(reduced, indexing.unflatten(loop, sizes), strict=True)
+            dims = [given[dim] for dim in range(len(given))]
+
+            def special(scalars: Scalars, inner: Op) -> Expr | None:
+                if inner.name == "linalg.index":
+                    return dims[inner.attributes["dim"].value]
+                return self._scalar(scalars, inner)
+
+            known = {}
+            for i, argument in enumerate(block.arguments):
+                if reduced and i >= inputs:
+                    known[argument] = Expr("running", dtype_of(argument.type), attr=i - inputs)
+                elif any(argument.uses):
+                    known[argument] = operands[i].at(
+                        tuple(affine(t, dims) for t in maps[i].results)
+                    )
+            value = Scalars(known, special)(yielded)
+            return _reduction(value, which, loop, output.at(indices)) if reduced else value
+
+        return Tensor(output.shape, at)
+
+
+def _reduction(step: Expr, which: int, loop: Expr, initial: Expr) -> Expr:
+    """`step` computes the next running value of output `which` from the last one."""
+    running = Expr("running", step.dtype, attr=which)
+    terms = [arg for arg in step.args if arg != running]
+    coupled = any(node.op == "running" for node in expr.nodes(*terms))
+    if step.op not in _REDUCERS or len(terms) != 1 or coupled:
+        raise Unsupported("its reduction is not a sum, product, maximum or minimum")
+    total = Expr("reduce", step.dtype, [loop, terms[0]], step.op)
+    if step.op in ("addf", "addi") and initial.op == "const" and initial.attr == 0:
+        return total
+    return apply(step.op, initial, total)
+
+
+def _table(values: MlirValue, kind: MlirValue) -> Tensor:
+    shape, dtype = [const(size) for size in kind.shape], dtype_of(kind)
+    if isinstance(values, ir.DenseElementsAttr) and values.is_splat:
+        return Tensor(shape, lambda _: const(values.get_splat_value().value, dtype))
+    listed = isinstance(values, ir.DenseIntElementsAttr) or dtype == "f32"
+    if not isinstance(values, ir.DenseElementsAttr) or not listed or len(values) > LARGEST_TABLE:
+        raise Unsupported(f"a constant {kind} inside the dispatch is not supported")
+    entries = [const(values[i], dtype) for i in range(len(values))]
+
+    def lookup(position: Expr, low: int, high: int) -> Expr:
+        middle = (low + high) // 2
+        if middle == low:
+            return entries[low]
+        left, right = lookup(position, low, middle), lookup(position, middle, high)
+        return expr.select(expr.compare("slt", position, middle), left, right)
+
+    return Tensor(shape, lambda i: lookup(indexing.flatten(i, shape), 0, len(entries)))

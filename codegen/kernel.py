@@ -1,0 +1,46 @@
+"""A compiled kernel, and the record of how it is launched."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from tilefarm.codegen.dispatch import Launch
+from tilefarm.codegen.expr import Expr
+from tilefarm.errors import TilefarmError
+
+
+class CompileError(TilefarmError):
+    """A compiler refused a kernel. The message is the compiler's."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What a `dispatch_config` entry holds. The count depends on the workload alone."""
+
+    workgroup_size: tuple[int, ...]
+    subgroup_size: int | None
+    count: tuple[Expr, ...]
+
+    def grid(self, launch: Launch) -> tuple[int, ...]:
+        return tuple(launch.value(count) for count in self.count)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    generator: str  # `native`, or `iree` for IREE's own
+    symbol: str
+    geometry: Geometry
+    binary: bytes  # what an export ships: PTX, an HSACO or host code
+    llvm: str  # optimised IR, as the back end received it
+    asm: str
+    cubin: bytes = b""
+    dynamic_shared_bytes: int = 0
+    resources: dict[str, int] = field(default_factory=dict)  # registers, shared_bytes, spills
+
+    @property
+    def image(self) -> bytes:
+        """What a device loads."""
+        return self.cubin or self.binary
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.image).hexdigest()

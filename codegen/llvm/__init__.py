@@ -1,0 +1,1 @@
+"""Writing LLVM IR with llvmlite, and compiling it for each target."""

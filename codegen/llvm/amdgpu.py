@@ -1,0 +1,73 @@
+"""The AMD lowering: LLVM IR to an object, and the object to an HSACO."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import msgpack
+from llvmlite import ir
+
+from tilefarm.codegen.iree.tools import tool
+from tilefarm.codegen.kernel import CompileError, Kernel
+from tilefarm.codegen.llvm import backend
+from tilefarm.codegen.llvm.gpu import GpuBuilder
+from tilefarm.codegen.llvm.values import I32, VOID, Value, literal, raw
+
+CODE_OBJECT_VERSION = 500  # LLVM's default, 600, needs ROCm 6.3 or later.
+
+
+def resources_of(code: bytes) -> dict[str, int]:
+    """Read the metadata note of an object or an HSACO."""
+    name = code.index(b"AMDGPU\0\0")
+    length = int.from_bytes(code[name - 8 : name - 4], "little")
+    kernel = msgpack.unpackb(code[name + 8 : name + 8 + length])["amdhsa.kernels"][0]
+    return {
+        "registers": kernel[".vgpr_count"],
+        "shared_bytes": kernel[".group_segment_fixed_size"],
+        "spill_bytes": 4 * kernel[".vgpr_spill_count"],
+    }
+
+
+def link(code: bytes) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.o").write_bytes(code)
+        options = ["-flavor", "gnu", "-shared", "--no-undefined", "k.o", "-o", "k.hsaco"]
+        done = subprocess.run(
+            [tool("iree-lld"), *options], cwd=folder, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise CompileError(done.stderr.strip())
+        return Path(folder, "k.hsaco").read_bytes()
+
+
+class AmdgpuBuilder(GpuBuilder):
+    thread_intrinsic = "llvm.amdgcn.workitem.id.x"
+    group_intrinsic = "llvm.amdgcn.workgroup.id.x"
+
+    def barrier(self) -> None:
+        # The bare barrier does not wait for earlier stores. The fences add the s_waitcnt.
+        self.code.fence("release", "workgroup")
+        self.call("llvm.amdgcn.s.barrier", VOID)
+        self.code.fence("acquire", "workgroup")
+
+    def swap_word(self, word: Value, distance: int) -> Value:
+        lane = self.thread() % self.target.subgroup_size
+        address = self.code.trunc(raw((lane ^ distance) * 4), I32)
+        return self.call("llvm.amdgcn.ds.bpermute", I32, address, word)
+
+    def compile(self) -> Kernel:
+        self.function.calling_convention = "amdgpu_kernel"
+        sizes = f"{self.threads},{self.threads}"
+        self.function.attributes.add(f'"amdgpu-flat-work-group-size"="{sizes}"')
+        name = ir.MetaDataString(self.module, "amdhsa_code_object_version")
+        flag = [literal(I32, 1), name, literal(I32, CODE_OBJECT_VERSION)]
+        self.module.add_named_metadata("llvm.module.flags", flag)
+        waves = f"+wavefrontsize{self.target.subgroup_size}"
+        machine = backend.machine("amdgcn-amd-amdhsa", self.target.chip, waves)
+        module = backend.optimise(self.finish(), machine)
+        text = str(module)
+        code, asm = machine.emit_object(module.clone()), machine.emit_assembly(module)
+        resources = resources_of(code)
+        return Kernel(
+            "native", self.symbol, self.geometry, link(code), text, asm, resources=resources
+        )

@@ -1,0 +1,53 @@
+"""LLVM's optimiser and code generators. Run them in a process that may die: LLVM aborts."""
+
+import functools
+
+import llvmlite.binding as llvm
+
+from tilefarm.codegen.kernel import CompileError
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def machine(triple: str, chip: str, features: str = "") -> llvm.TargetMachine:
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=chip, features=features, opt=3, reloc="pic", codemodel="small"
+    )
+
+
+def parse(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
+    try:
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()
+    except RuntimeError as error:
+        raise CompileError(str(error)) from None
+    return module
+
+
+def optimise(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = parse(text, target)
+    options = llvm.create_pipeline_tuning_options(2)
+    # Unrolling and vector widths are tunables. LLVM must not choose them again.
+    options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(target, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def jit(text: str = "", objects: tuple[bytes, ...] = (), level: int = 2) -> llvm.ExecutionEngine:
+    """Load IR and object files into this process. The code lives as long as the result."""
+    host = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(),
+        features=llvm.get_host_cpu_features().flatten(),
+        opt=level,
+        jit=True,
+    )
+    engine = llvm.create_mcjit_compiler(parse(text, host), host)
+    for code in objects:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,90 @@
+"""Elementwise dispatches on a CPU. A workgroup takes a tile, which keeps a transpose in cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import Expr
+from tilefarm.codegen.llvm.cpu import CpuBuilder
+from tilefarm.codegen.llvm.values import Index
+from tilefarm.codegen.native import structure
+from tilefarm.codegen.native.body import Body, Lanes, division_choices
+from tilefarm.codegen.native.template import (
+    Template,
+    Tiles,
+    is_power_of_two,
+    origins,
+    powers,
+    span,
+    untiled,
+    walk,
+)
+from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.targets import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    vector_width: int
+    tile_m: int
+    tile_n: int
+    stream: bool  # Store past the cache.
+    division: str = "integer"
+
+
+class CpuMap(Template[Settings]):
+    name = "map"
+    settings = Settings
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        super().__init__(dispatch, target)
+        self.shape = structure.plane(dispatch)
+        self.native_width = target.vector_bytes // self.widest()
+
+    def choices(self) -> Choices:
+        return {
+            "vector_width": powers(1, max(64, self.native_width)),
+            "tile_m": (1,) if self.shape.m.extent.static == 1 else (1, 4, 16, 32, 64, 256),
+            "tile_n": (16, 32, 64, 256, 1024, 4096, 16384, 65536),
+            "stream": (False, True),
+            **division_choices(self.dispatch),
+        }
+
+    def tiles(self, s: Settings) -> Tiles:
+        return {**untiled(self.shape.outer), self.shape.m: s.tile_m, self.shape.n: s.tile_n}
+
+    def legal(self, s: Settings) -> bool:
+        return is_power_of_two(s.vector_width) and s.tile_n % s.vector_width == 0
+
+    def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
+        m, n = extent(self.shape.m), extent(self.shape.n)
+        return (
+            s.vector_width < 2 * n
+            and s.tile_n <= max(4 * n, 16)
+            and s.tile_m < 4 * m
+            and 4 * s.tile_m * s.tile_n >= min(4096, m * n)
+        )
+
+    def starts(self, launch: Launch) -> list[Guess]:
+        m, n = (max(1, launch.value(loop.extent)) for loop in (self.shape.m, self.shape.n))
+        tile_n = 32 if self.shape.transposed else min(n + n // 2, 16384)
+        tile_m = min(m, 64 if self.shape.transposed else 16384 // tile_n)
+        return [
+            {"vector_width": min(n, self.native_width * vectors), "tile_m": tile_m}
+            | {"tile_n": tile_n, "stream": stream, "division": "reciprocal"}
+            for vectors in (2, 1, 4)
+            for stream in (False, True)
+        ]
+
+    def emit(self, b: CpuBuilder, s: Settings) -> None:
+        body, m, n = Body(b, self.dispatch, s.division), self.shape.m, self.shape.n
+        origin = origins(body, self.tiles(s))
+        columns = span(body, n, origin[n], s.tile_n)
+
+        def visit(row: Index, column: Index, lanes: Lanes) -> None:
+            at = {**origin, m: origin[m] + row, n: origin[n] + column}
+            body.at(at, lanes).store_all(s.stream)
+
+        rows = span(body, m, origin[m], s.tile_m)
+        b.each(0, rows, 1, lambda row: walk(b, n, columns, s.vector_width, partial(visit, row)))

@@ -1,0 +1,338 @@
+"""Contractions on a CPU: register tiles inside cache blocks, with optional packing.
+
+    for each block of k:
+        pack b                                  [panel][k][lanes], converted
+        for each strip of register_m rows:
+            pack a                              [row][k], converted
+            for each panel:  register tile += a * b, over the block
+            after the last block:  the epilogue
+
+Sums wait between blocks in a buffer on the stack, so the output is written once, in its own type.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tilefarm.codegen import dtypes
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import Expr, nodes
+from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.cpu import LINE_BYTES, CpuBuilder
+from tilefarm.codegen.llvm.values import (
+    Index,
+    Value,
+    bytes_of,
+    ceil_div,
+    choose,
+    least,
+    literal,
+    shaped,
+)
+from tilefarm.codegen.native import scalar
+from tilefarm.codegen.native.body import Body, Lanes
+from tilefarm.codegen.native.structure import Contraction, contiguous, divides
+from tilefarm.codegen.native.template import (
+    Template,
+    Tiles,
+    is_power_of_two,
+    lanes_at,
+    origins,
+    powers,
+    span,
+    untiled,
+    walk,
+)
+from tilefarm.codegen.space import Choices, Config, Guess
+from tilefarm.codegen.targets import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    vector_width: int
+    register_m: int
+    register_n: int  # vectors
+    tile_m: int
+    panels: int  # register tiles side by side in a workgroup
+    block_k: int
+    pack_a: bool
+    pack_b: bool
+    prefetch: bool
+    unroll: int
+
+    @property
+    def panel(self) -> int:
+        return self.register_n * self.vector_width
+
+    @property
+    def tile_n(self) -> int:
+        return self.panels * self.panel
+
+
+class CpuMatmul(Template[Settings]):
+    name = "blocked"
+    settings = Settings
+
+    def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
+        super().__init__(dispatch, target)
+        self.shape = shape
+        self.element = scalar.register_type(shape.total.dtype)
+        self.native_width = target.vector_bytes // bytes_of(self.element)
+
+    def choices(self) -> Choices:
+        return {
+            "vector_width": (self.native_width // 2, self.native_width),
+            "register_m": (1, 2, 3, 4, 5, 6, 8, 12),
+            "register_n": (1, 2, 3, 4, 6, 8),
+            "tile_m": (8, 16, 32, 64, 128, 256),
+            "panels": (1, 2, 3, 4, 7, 8, 14, 16, 32),
+            "block_k": (4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512),
+            "pack_a": (False, True),
+            "pack_b": (False, True),
+            "prefetch": (False, True),
+            "unroll": (1, 2, 4, 8),
+        }
+
+    def tiles(self, s: Settings) -> Tiles:
+        return {**untiled(self.shape.batch), self.shape.m: s.tile_m, self.shape.n: s.tile_n}
+
+    def block(self, s: Settings) -> int:
+        return min(s.block_k, self.shape.k.extent.static or s.block_k)
+
+    def single_block(self, s: Settings) -> bool:
+        depth = self.shape.k.extent.static
+        return depth is not None and depth <= s.block_k
+
+    def a_pitch(self, s: Settings) -> int:
+        return -(-self.block(s) // s.vector_width) * s.vector_width
+
+    def buffers(self, s: Settings) -> tuple[int, int, int]:
+        """The elements of stack that the sums, packed a and packed b take."""
+        tile_m = min(s.tile_m, self.shape.m.extent.static or s.tile_m)
+        sums = (s.register_m if self.single_block(s) else tile_m) * s.tile_n
+        return sums, s.pack_a * s.register_m * self.a_pitch(s), s.pack_b * self.block(s) * s.tile_n
+
+    def legal(self, s: Settings) -> bool:
+        stack = sum(self.buffers(s)) * bytes_of(self.element)
+        vectors = s.register_m * s.register_n * max(1, s.vector_width // self.native_width)
+        return (
+            is_power_of_two(s.vector_width)
+            and s.vector_width > 1
+            and stack <= self.target.shared_bytes
+            and s.register_m <= s.tile_m
+            and vectors + min(s.register_m, s.register_n) + 1 <= self.target.vector_registers
+            and (not s.pack_a or s.block_k % s.vector_width == 0 or self.single_block(s))
+        )
+
+    def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
+        m, n, k = (extent(loop) for loop in (self.shape.m, self.shape.n, self.shape.k))
+        # With fewer than eight sums in flight, the multipliers wait on each other.
+        busy = s.register_m * s.register_n >= min(8, min(m, 4) * max(1, n // 64))
+        dynamic = self.shape.m.extent.static is None
+        return (
+            busy
+            and s.register_m <= m
+            and s.tile_m < max(2 * m, 65 if dynamic else 9)
+            and s.tile_n < n + s.panel
+            and s.unroll <= s.block_k < max(2 * k, 5)
+            and (s.block_k >= min(32, k) or m <= 2 * s.register_m)
+        )
+
+    def starts(self, launch: Launch) -> list[Guess]:
+        m, n, k = (launch.value(x.extent) for x in (self.shape.m, self.shape.n, self.shape.k))
+        wide = self.target.vector_registers >= 32
+        shapes = [(6, 4), (8, 3), (8, 2), (4, 4)] if wide else [(6, 2), (4, 3), (4, 2), (3, 3)]
+        common: Config = {"vector_width": self.native_width, "unroll": 4, "tile_m": min(m, 128)}
+        common["pack_a"] = self.shape.a.op != "load" or self.shape.a.dtype in ("f16", "bf16")
+        few = [
+            {"register_m": min(m, 4), "register_n": 4, "panels": min(panels, n // 256)}
+            | {"block_k": block, "pack_a": False, "pack_b": m > 4, "prefetch": False}
+            for panels, block in ((14, 8), (7, 16), (4, 32), (1, 64))
+        ]
+        many = [
+            {"register_m": min(rows, m), "register_n": min(vectors, -(-n // self.native_width))}
+            | {"panels": panels, "block_k": min(block, k), "pack_b": True, "prefetch": True}
+            for block, panels in ((384, 1), (128, 1), (256, 1), (64, 2))
+            for rows, vectors in shapes
+        ]
+        return [{**common, **guess} for guess in (few + many[:6] if m <= 16 else many)]
+
+    def emit(self, b: CpuBuilder, s: Settings) -> None:
+        _Writer(self, b, s).workgroup()
+
+
+class _Writer:
+    """Emits one workgroup. Rows, columns and steps count from the start of its tile or block."""
+
+    def __init__(self, template: CpuMatmul, b: CpuBuilder, s: Settings) -> None:
+        self.b, self.s, self.shape, self.template = b, s, template.shape, template
+        self.body = Body(b, template.dispatch)
+        self.element, self.block = template.element, template.block(s)
+        self.vector = shaped(self.element, s.vector_width)
+        sizes = [count * bytes_of(self.element) for count in template.buffers(s)]
+        self.sums, self.packed_a, self.packed_b = (b.scratch(n) if n else None for n in sizes)
+        self.origin = origins(self.body, template.tiles(s))
+        self.rows = span(self.body, self.shape.m, self.origin[self.shape.m], s.tile_m)
+        self.columns = span(self.body, self.shape.n, self.origin[self.shape.n], s.tile_n)
+
+    def workgroup(self) -> None:
+        depth = self.body.extent(self.shape.k)
+        # An empty sum still has an epilogue, so there is always one block.
+        self.b.each(0, choose(depth > 0, depth, 1), self.block, self._block)
+
+    def _at(self, row: Index, column: Index, k: Index) -> dict[Expr, Index]:
+        m, n = self.shape.m, self.shape.n
+        return {**self.origin, m: self.origin[m] + row, n: self.origin[n] + column, self.shape.k: k}
+
+    def _read(self, buffer: Value, position: Index, kind: Value = None) -> Value:
+        return self.b.load(self.b.offset(buffer, self.element, position), kind or self.vector, 64)
+
+    def _write(self, buffer: Value, position: Index, value: Value) -> None:
+        self.b.store(self.b.offset(buffer, self.element, position), value, 64)
+
+    def _block(self, k0: Index) -> None:
+        b, s = self.b, self.s
+        depth = self.body.extent(self.shape.k)
+        steps = depth if depth == 0 else least(self.block, depth - k0)
+        if self.shape.k.extent.static and divides(self.block, self.shape.k):
+            steps = self.block
+        if s.pack_b:
+            self._pack_b(k0, steps)
+        done = self.rows // s.register_m * s.register_m
+        b.each(0, done, s.register_m, partial(self._strip, k0, steps, s.register_m))
+        for height in self._leftover_heights():
+            fits = self.rows - done >= height
+            b.when(fits, partial(self._strip, k0, steps, height, done))
+            done = done + choose(fits, height, 0)
+
+    def _leftover_heights(self) -> list[int]:
+        """Strip heights that can make up the rows after the last full strip, the tallest first."""
+        s, total = self.s, self.shape.m.extent.static
+        if total is None:
+            return list(reversed(powers(1, s.register_m - 1)))
+        tiles = {min(total, s.tile_m), total % s.tile_m}
+        return sorted({rows % s.register_m for rows in tiles} - {0}, reverse=True)
+
+    def _b_vector(self, column: Index, k: Index) -> Value:
+        """A vector of b. One that starts past the last column repeats an earlier one."""
+        n, width = self.shape.n, self.s.vector_width
+        if not divides(self.s.panel, n):
+            column = least(column, (self.columns - 1) // width * width)
+        at = self._at(0, column, k)
+        return self.body.at(at, lanes_at(self.body, n, at[n], width)).vector(self.shape.b)
+
+    def _packed_b_position(self, column: Index, step: Index, vector: int) -> Index:
+        """`column` starts a panel."""
+        return column * self.block + step * self.s.panel + vector * self.s.vector_width
+
+    def _pack_b(self, k0: Index, steps: Index) -> None:
+        b, s, shape, width = self.b, self.s, self.shape, self.s.vector_width
+
+        def copy(step: Index, column: Index) -> None:
+            for v in range(s.register_n):
+                value = self._b_vector(column + v * width, k0 + step)
+                self._write(self.packed_b, self._packed_b_position(column, step, v), value)
+
+        def turn(column: Index, step: Index) -> None:
+            panel, lanes = column // s.panel * s.panel, Lanes(shape.k, width)
+            sources = [least(column + i, self.columns - 1) for i in range(width)]
+            rows = [self.body.at(self._at(0, c, k0 + step), lanes).vector(shape.b) for c in sources]
+            for i, value in enumerate(b.transpose(rows)):
+                position = self._packed_b_position(panel, step + i, 0) + (column - panel)
+                self._write(self.packed_b, position, value)
+
+        turned: Index = 0
+        if contiguous(shape.b, shape.k) and self.block % width == 0:
+            turned = steps // width * width
+            padded = ceil_div(self.columns, s.panel) * s.panel
+            b.each(0, padded, width, lambda c: b.each(0, turned, width, partial(turn, c)))
+        b.each(turned, steps, 1, lambda k: b.each(0, self.columns, s.panel, partial(copy, k)))
+
+    def _pack_a(self, k0: Index, steps: Index, height: int, row: Index) -> None:
+        pitch = self.template.a_pitch(self.s)
+
+        def copy(step: Index, lanes: Lanes) -> None:
+            for i in range(height):
+                value = self.body.at(self._at(row + i, 0, k0 + step), lanes).vector(self.shape.a)
+                self._write(self.packed_a, step + i * pitch, value)
+
+        walk(self.b, self.shape.k, steps, self.s.vector_width, copy)
+
+    def _prefetch(self, k0: Index, row: Index) -> None:
+        """Fetch this strip's share of the next block of b, or of the next workgroup's first."""
+        b, s, shape = self.b, self.s, self.shape
+        loads = [x for x in nodes(shape.b) if x.op == "load" and not x.args[0].reads]
+        share = self.block // choose(self.rows < s.register_m, 1, self.rows // s.register_m) + 1
+        first = row // s.register_m * share
+        more = k0 + self.block < self.body.extent(shape.k)
+        k, column = choose(more, k0 + self.block, 0), choose(more, 0, s.tile_n)
+
+        def touch(load: Expr, step: Index, across: Index) -> None:
+            point = self.body.at(self._at(0, column + across, k + step))
+            b.prefetch(point.address(load.number, load.args[0]))
+
+        def lines(load: Expr, step: Index) -> None:
+            per_line = LINE_BYTES // dtypes.size_of(load.dtype)
+            b.each(0, s.tile_n, per_line, partial(touch, load, step))
+
+        for load in loads:
+            if contiguous(load, shape.n):
+                b.each(first, least(first + share, self.block), 1, partial(lines, load))
+
+    def _strip(self, k0: Index, steps: Index, height: int, row: Index) -> None:
+        s = self.s
+        if s.pack_a:
+            self._pack_a(k0, steps, height, row)
+        if s.prefetch and height == s.register_m:
+            self._prefetch(k0, row)
+        self.b.each(0, self.columns, s.panel, partial(self._register_tile, k0, steps, height, row))
+        last = k0 + self.block >= self.body.extent(self.shape.k)
+        self.b.when(last, lambda: self.b.each(0, height, 1, partial(self._epilogue, row)))
+
+    def _sum_position(self, row: Index, i: Index, column: Index) -> Index:
+        return (i if self.template.single_block(self.s) else row + i) * self.s.tile_n + column
+
+    def _register_tile(
+        self, k0: Index, steps: Index, height: int, row: Index, column: Index
+    ) -> None:
+        b, s, width = self.b, self.s, self.s.vector_width
+        cells = [(i, v) for i in range(height) for v in range(s.register_n)]
+        places = [self._sum_position(row, i, column + v * width) for i, v in cells]
+
+        def a_value(i: int, step: Index) -> Value:
+            if s.pack_a:
+                return self._read(self.packed_a, step + i * self.template.a_pitch(s), self.element)
+            return self.body.at(self._at(row + i, 0, k0 + step)).value(self.shape.a)
+
+        def b_value(v: int, step: Index) -> Value:
+            if s.pack_b:
+                return self._read(self.packed_b, self._packed_b_position(column, step, v))
+            return self._b_vector(column + v * width, k0 + step)
+
+        def multiply(step: Index, sums: Values) -> Values:
+            right = [b_value(v, step) for v in range(s.register_n)]
+            results = []
+            for i in range(height):
+                left = b.splat(a_value(i, step), width)
+                for v, vector in enumerate(right):
+                    results.append(scalar.multiply_add(b, left, vector, sums[i * s.register_n + v]))
+            return results
+
+        sums = b.when(
+            k0 > 0,
+            lambda: [self._read(self.sums, place) for place in places],
+            lambda: [literal(self.element, 0, width)] * len(cells),
+        )
+        unroll = s.unroll if height == s.register_m else 1
+        for place, total in zip(places, b.fold(0, steps, 1, multiply, sums, unroll), strict=True):
+            self._write(self.sums, place, total)
+
+    def _epilogue(self, row: Index, i: Index) -> None:
+        total = self.shape.total
+
+        def finish(column: Index, lanes: Lanes) -> None:
+            value = self._read(self.sums, self._sum_position(row, i, column))
+            known = {total: scalar.rounded(self.b, value, total.dtype)}
+            self.body.at(self._at(row + i, column, 0), lanes, known).store_all()
+
+        walk(self.b, self.shape.n, self.columns, self.s.vector_width, finish)

@@ -1,0 +1,133 @@
+"""Functions that the targets lack, written in terms of the ops that they have.
+
+A kernel links no maths library. The floating-point functions work in f32, to a few units in the
+last place, and give NaN and infinity as C does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilefarm.codegen.expr import Expr, apply, cast, compare, const, select
+
+LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
+LN2_LOW = math.log(2) - LN2_HIGH
+ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
+
+
+def _f32(value: float) -> Expr:
+    return const(value, "f32")
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The polynomial with these coefficients, the constant first."""
+    total = _f32(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = apply("fma", total, x, coefficient)
+    return total
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return cast("bitcast", apply("shli", exponent + 127, 23), "f32")
+
+
+def polynomial_exp(x: Expr) -> Expr:
+    """exp(x) = 2^n exp(r), with |r| <= ln(2) / 2."""
+    x = select(compare("olt", x, -104.0), _f32(-104.0), x)
+    x = select(compare("ogt", x, 89.0), _f32(89.0), x)
+    shifted = apply("fma", x, math.log2(math.e), ROUNDER)
+    n = shifted - ROUNDER
+    r = apply("fma", n, -LN2_LOW, apply("fma", n, -LN2_HIGH, x))
+    series = _horner(r, [1 / math.factorial(k) for k in range(7)])
+    exponent = cast("bitcast", shifted, "i32") - cast("bitcast", _f32(ROUNDER), "i32")
+    half = apply("shrsi", exponent, 1)  # Two factors reach both subnormals and infinity.
+    return series * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def hardware_exp(x: Expr) -> Expr:
+    return apply("exp2", x * math.log2(math.e))
+
+
+def _log(x: Expr) -> Expr:
+    """log(2^n m) = n ln(2) + 2 atanh((m - 1) / (m + 1)), with m within a factor sqrt(2) of 1."""
+    subnormal = compare("olt", x, 2.0**-126)
+    bits = cast("bitcast", select(subnormal, x * 2.0**24, x), "i32")
+    exponent = apply("shrsi", bits - cast("bitcast", _f32(math.sqrt(0.5)), "i32"), 23)
+    m = cast("bitcast", bits - apply("shli", exponent, 23), "f32")
+    n = cast("sitofp", select(subnormal, exponent - 24, exponent), "f32")
+    s = (m - 1.0) / (m + 1.0)
+    series = s * _horner(s * s, [2 / (2 * k + 1) for k in range(5)])
+    result = apply("fma", n, LN2_HIGH, apply("fma", n, LN2_LOW, series))
+    result = select(compare("oeq", x, math.inf), x, result)
+    result = select(compare("oeq", x, 0.0), _f32(-math.inf), result)
+    return select(compare("ult", x, 0.0), _f32(math.nan), result)
+
+
+def _tanh(x: Expr) -> Expr:
+    size = apply("absf", x)
+    far = _f32(1) - _f32(2) / (apply("exp", size * 2.0) + 1.0)
+    near = x * _horner(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return select(compare("olt", size, 0.3), near, apply("copysign", far, x))
+
+
+def _erf(x: Expr) -> Expr:
+    """Taylor's series near zero, and formula 7.1.26 of Abramowitz and Stegun elsewhere."""
+    size = apply("absf", x)
+    t = _f32(1) / apply("fma", size, 0.3275911, 1.0)
+    tail = t * _horner(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    far = _f32(1) - tail * apply("exp", apply("negf", x * x))
+    scale = 2 / math.sqrt(math.pi)
+    terms = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
+    return select(compare("olt", size, 0.5), x * _horner(x * x, terms), apply("copysign", far, x))
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    size = apply("absf", x)
+    result = select(compare("oeq", size, 1.0), size, apply("exp", y * apply("log", size)))
+    whole = compare("oeq", apply("floor", y), y)
+    odd = apply("andi", whole, compare("one", apply("floor", y * 0.5), y * 0.5))
+    result = select(odd, apply("copysign", result, x), result)
+    negative = apply("andi", compare("olt", x, 0.0), compare("one", size, math.inf))
+    result = select(select(whole, const(0, "i1"), negative), _f32(math.nan), result)
+    return select(apply("ori", compare("oeq", y, 0.0), compare("oeq", x, 1.0)), _f32(1), result)
+
+
+def _round(x: Expr) -> Expr:
+    """Halves go away from zero."""
+    return apply("trunc", x + apply("copysign", _f32(0.5 - 2.0**-25), x))
+
+
+def _floor_division(a: Expr, b: Expr) -> Expr:
+    remainder = apply("remsi", a, b)
+    signs_differ = compare("slt", apply("xori", remainder, b), 0)
+    down = apply("andi", compare("ne", remainder, 0), signs_differ)
+    return apply("divsi", a, b) - cast("extui", down, a.dtype)
+
+
+def _inexact(op: str, a: Expr, b: Expr) -> Expr:
+    return cast("extui", compare("ne", apply(op, a, b), 0), a.dtype)
+
+
+FLOAT: dict[str, Callable[..., Expr]] = {
+    "log": _log,
+    "tanh": _tanh,
+    "erf": _erf,
+    "powf": _pow,
+    "round": _round,
+    "rsqrt": lambda x: _f32(1) / apply("sqrt", x),
+}
+INTEGER: dict[str, Callable[..., Expr]] = {
+    "absi": lambda a: apply("maxsi", a, a.like(0) - a),
+    "floordivsi": _floor_division,
+    "ceildivsi": lambda a, b: _floor_division(a, b) + _inexact("remsi", a, b),
+    "ceildivui": lambda a, b: apply("divui", a, b) + _inexact("remui", a, b),
+}
+
+
+def expand(node: Expr, on_gpu: bool) -> Expr | None:
+    """`node` in simpler ops, or None if the targets have its op."""
+    if node.op in INTEGER:
+        return INTEGER[node.op](*node.args)
+    exp = hardware_exp if on_gpu else polynomial_exp
+    if function := exp if node.op == "exp" else FLOAT.get(node.op):
+        return cast("truncf", function(*(cast("extf", a, "f32") for a in node.args)), node.dtype)
+    return None

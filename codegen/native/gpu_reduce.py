@@ -1,0 +1,124 @@
+"""Reductions on a GPU, straight from global memory: sums, softmax, norms and few-row matmuls.
+
+A team of threads splits each reduction. It serves `tile_m` rows at once, so that in a matmul each
+weight is loaded once for all of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import Expr
+from tilefarm.codegen.llvm.gpu import GpuBuilder
+from tilefarm.codegen.llvm.values import bytes_of
+from tilefarm.codegen.native import scalar, structure
+from tilefarm.codegen.native.body import Body
+from tilefarm.codegen.native.rowwise import Row, RowWriter
+from tilefarm.codegen.native.team import STRATEGIES, Team, shared_slots
+from tilefarm.codegen.native.template import (
+    Template,
+    Tiles,
+    is_power_of_two,
+    origins,
+    powers,
+    untiled,
+)
+from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.targets import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    workgroup_size: int
+    vector_width: int
+    tile_m: int
+    lanes: int  # of each subgroup, that share an output
+    subgroups: int  # that share an output
+    reduction: str
+    unroll: int
+
+    @property
+    def team(self) -> int:
+        return self.lanes * self.subgroups
+
+
+class GpuReduce(Template[Settings]):
+    name = "reduce"
+    settings = Settings
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        super().__init__(dispatch, target)
+        self.shape = structure.rows(dispatch)
+        self.full_width = target.vector_bytes // self.widest(dispatch.loads)
+
+    def choices(self) -> Choices:
+        return {
+            "workgroup_size": powers(self.target.subgroup_size, 1024),
+            "vector_width": powers(1, self.full_width),
+            "tile_m": (1,) if self.shape.m.extent.static == 1 else (1, 2, 4, 8, 16),
+            "lanes": powers(1, self.target.subgroup_size),
+            "subgroups": powers(1, 16),
+            "reduction": STRATEGIES,
+            "unroll": (1, 2, 4, 8),
+        }
+
+    def _outputs(self, s: Settings) -> int:
+        """How many steps of `n` one team takes."""
+        return s.vector_width if self.shape.across else 1
+
+    def tiles(self, s: Settings) -> Tiles:
+        tile_n = s.workgroup_size // s.team * self._outputs(s)
+        # Workgroups that read the same weights run next to each other, and meet in the cache.
+        return {**untiled(self.shape.outer), self.shape.n: tile_n, self.shape.m: s.tile_m}
+
+    def legal(self, s: Settings) -> bool:
+        target = self.target
+        sizes = [bytes_of(scalar.register_type(r.dtype)) for r in self.dispatch.reductions]
+        slots = shared_slots(s.reduction, s.workgroup_size, s.lanes, s.subgroups)
+        shared = slots * s.tile_m * self._outputs(s) * sum(sizes) + 16 * len(sizes)
+        registers = s.tile_m * s.vector_width * max(sizes) // 4 + 32
+        return (
+            all(map(is_power_of_two, (s.vector_width, s.lanes)))
+            and (s.reduction != "tree" or is_power_of_two(s.subgroups))
+            and s.lanes <= target.subgroup_size
+            and s.workgroup_size // target.subgroup_size % s.subgroups == 0
+            and structure.divides(self._outputs(s), self.shape.n)
+            and shared <= target.shared_bytes
+            and registers <= target.thread_registers(s.workgroup_size)
+        )
+
+    def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
+        depth = max(extent(r.args[0]) for r in self.dispatch.reductions)
+        step = s.team * (1 if self.shape.across else s.vector_width)
+        return (
+            s.tile_m < 2 * extent(self.shape.m)
+            and step * s.unroll < 2 * depth
+            and (s.team > 1 or s.reduction == STRATEGIES[0])
+            and s.tile_m * s.vector_width * s.unroll <= 256
+        )
+
+    def starts(self, launch: Launch) -> list[Guess]:
+        subgroup = self.target.subgroup_size
+        rows = min(8, launch.value(self.shape.m.extent))
+        # Across outputs, two or four neighbouring lanes together still read whole sectors.
+        teams = (
+            [(subgroup // 2, 8), (subgroup // 4, 8), (subgroup // 8, 4), (1, 1)]
+            if self.shape.across
+            else [(subgroup, 1), (subgroup, 4), (8, 1), (1, 1)]
+        )
+        return [
+            {"workgroup_size": max(256, subgroup * subgroups), "vector_width": width}
+            | {"tile_m": rows, "lanes": lanes, "subgroups": subgroups, "unroll": unroll}
+            for width, unroll in ((self.full_width, 4), (1, 1))
+            for lanes, subgroups in teams
+        ]
+
+    def emit(self, b: GpuBuilder, s: Settings) -> None:
+        body, m, n, outputs = Body(b, self.dispatch), self.shape.m, self.shape.n, self._outputs(s)
+        team = Team(b, s.reduction, s.lanes, s.subgroups, adjacent=not self.shape.across)
+        tiles = self.tiles(s)
+        first = Row(origins(body, tiles)).moved(body, n, team.number * outputs, tiles[n], outputs)
+        rows = [first.moved(body, m, i, s.tile_m) for i in range(s.tile_m)]
+        RowWriter(
+            body, self.shape, s.vector_width, s.unroll, team.member, team.size, team.combine
+        ).write(rows)

@@ -1,0 +1,99 @@
+"""Recognises the shapes of computation that the templates are written for."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tilefarm.codegen import indexing
+from tilefarm.codegen.dispatch import Dispatch
+from tilefarm.codegen.expr import Expr, const, loop, nodes
+
+# Stands in for a loop that a dispatch does not have, such as the rows of a vector.
+UNIT = loop(-1, const(1))
+SECOND_UNIT = loop(-2, const(1))
+
+
+@lru_cache(maxsize=4096)
+def divides(width: int, along: Expr) -> bool:
+    """Whether the loop `along` is a whole number of `width`s long, at every size."""
+    return indexing.divisor(along.extent) % width == 0
+
+
+@lru_cache(maxsize=4096)
+def contiguous(value: Expr, along: Expr) -> bool:
+    """Whether `value` reads consecutive elements of some buffer as the loop `along` advances."""
+    loads = (node for node in nodes(value) if node.op == "load")
+    return any(indexing.stride(load.args[0], along) == 1 for load in loads)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`total[.., m, n] = sum over k of a[.., m, k] * b[.., k, n]`, then anything elementwise."""
+
+    total: Expr
+    a: Expr
+    b: Expr
+    batch: tuple[Expr, ...]
+    m: Expr
+    n: Expr
+    k: Expr
+
+
+def contraction(dispatch: Dispatch) -> Contraction | None:
+    if len(dispatch.reductions) != 1:
+        return None
+    total, n = dispatch.reductions[0], dispatch.loops[-1]
+    k, term = total.args
+    if (total.attr, term.op) not in (("addf", "mulf"), ("addi", "muli")) or total.dtype == "i1":
+        return None
+    a, b = sorted(term.args, key=lambda factor: n in factor.loops)
+    if total.loops != set(dispatch.loops) or n in a.loops or k not in a.loops & b.loops:
+        return None
+    m = next((each for each in reversed(dispatch.loops) if each not in b.loops), UNIT)
+    batch = tuple(each for each in dispatch.loops if each not in (m, n))
+    return Contraction(total, a, b, batch, m, n, k)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each point of `outer`, `m` and `n` has its own reductions. `column` shares them.
+
+    Memory is contiguous along `n` if `across`, and otherwise, at best, along the reductions.
+    """
+
+    outer: tuple[Expr, ...]
+    m: Expr
+    n: Expr
+    column: Expr | None
+    across: bool
+
+
+def rows(dispatch: Dispatch) -> Rows:
+    used = frozenset().union(*(reduction.loops for reduction in dispatch.reductions))
+    column = next((each for each in reversed(dispatch.loops) if each not in used), None)
+    *outer, m, n = [SECOND_UNIT, UNIT, *(each for each in dispatch.loops if each != column)]
+    across = any(contiguous(reduction.args[1], n) for reduction in dispatch.reductions)
+    along = any(contiguous(r.args[1], r.args[0]) for r in dispatch.reductions if n in r.loops)
+    # A small operand along n, such as a scale per row, does not outweigh the reduced one.
+    both = [x for x in dispatch.loads if n in x.loops and not x.loops <= set(dispatch.loops)]
+    if along and not any(contiguous(load, n) for load in both):
+        across = False
+    return Rows(tuple(outer), m, n, column, across)
+
+
+@dataclass(frozen=True)
+class Plane:
+    """An elementwise dispatch. It writes along `n`, and reads `transposed` along `m`."""
+
+    outer: tuple[Expr, ...]
+    m: Expr
+    n: Expr
+    transposed: tuple[Expr, ...]
+
+
+def plane(dispatch: Dispatch) -> Plane:
+    *others, n = [UNIT, *dispatch.loops]
+    strided = [x for x in dispatch.loads if indexing.stride(x.args[0], n) not in (0, 1)]
+    strided = [load for load in strided if not load.args[0].reads]
+    m = next((o for o in others if any(contiguous(load, o) for load in strided)), others[-1])
+    transposed = tuple(load for load in strided if contiguous(load, m))
+    return Plane(tuple(each for each in others if each != m), m, n, transposed)

@@ -1,0 +1,160 @@
+"""What the templates share: their contract, and the cutting of loops into workgroups."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, Generic, TypeVar
+
+from tilefarm.codegen import dtypes, expr
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import Expr
+from tilefarm.codegen.kernel import Geometry
+from tilefarm.codegen.llvm.builder import Builder, Values
+from tilefarm.codegen.llvm.values import Index, ceil_div, least
+from tilefarm.codegen.native.body import Body, Lanes
+from tilefarm.codegen.native.structure import divides
+from tilefarm.codegen.space import Config, Family
+from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE, Target
+
+Settings = TypeVar("Settings")
+# The steps of each loop that one workgroup takes. The last loop changes fastest between groups.
+Tiles = Mapping[Expr, int]
+
+# Below this many points, a CPU workgroup costs more to hand to a thread than it saves.
+SMALLEST_SHARE = 1 << 18
+
+
+def is_power_of_two(number: int) -> bool:
+    return number & (number - 1) == 0
+
+
+def powers(low: int, high: int) -> tuple[int, ...]:
+    return tuple(1 << i for i in range(high.bit_length()) if 1 << i >= low)
+
+
+@lru_cache(maxsize=256)
+def _extent(launch: Launch, loop: Expr) -> int:
+    return max(1, launch.value(loop.extent))
+
+
+def _work(dispatch: Dispatch, launch: Launch) -> int:
+    """The points of the largest loop nest."""
+    nests = [dispatch.loops, *(r.loops | {r.args[0]} for r in dispatch.reductions)]
+    return max(math.prod(_extent(launch, loop) for loop in nest) for nest in nests)
+
+
+def untiled(loops: Iterable[Expr]) -> dict[Expr, int]:
+    return dict.fromkeys(loops, 1)
+
+
+class Template(Family, Generic[Settings]):
+    """One way to write a kernel. `settings` is a dataclass with a field per parameter."""
+
+    settings: Callable[..., Settings]
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        self.dispatch, self.target = dispatch, target
+
+    @abstractmethod
+    def legal(self, s: Settings) -> bool:
+        """See `Family.fits`. The workgroup's size is checked elsewhere."""
+
+    @abstractmethod
+    def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
+        """See `Family.promising`. `extent` gives a loop's length at the size being tuned."""
+
+    @abstractmethod
+    def tiles(self, s: Settings) -> Tiles:
+        """How the parallel loops are shared out."""
+
+    @abstractmethod
+    def emit(self, b: Any, s: Settings) -> None:
+        """Write the kernel with `b`, the target's builder."""
+
+    def read(self, config: Config) -> Settings:
+        return self.settings(**{k: v for k, v in config.items() if k != "template"})
+
+    def fits(self, config: Config) -> bool:
+        threads = int(config.get("workgroup_size", 1))
+        whole = threads % self.target.subgroup_size == 0
+        return whole and threads <= MAX_WORKGROUP_SIZE and self.legal(self.read(config))
+
+    def promising(self, config: Config, launch: Launch) -> bool:
+        s, extent = self.read(config), partial(_extent, launch)
+        if not self.sensible(s, extent):
+            return False
+        if self.target.is_gpu:
+            return True
+        # CPU kernels are timed on one thread, but must leave work for the others.
+        groups = math.prod(-(-extent(loop) // tile) for loop, tile in self.tiles(s).items())
+        wanted = min(max(4, self.target.cores), _work(self.dispatch, launch) // SMALLEST_SHARE)
+        return groups >= min(wanted, math.prod(map(extent, self.dispatch.loops)) // 256)
+
+    def count(self, s: Settings) -> Expr:
+        return expr.product(expr.ceil_div(each.extent, t) for each, t in self.tiles(s).items())
+
+    def geometry(self, s: Settings) -> Geometry:
+        def from_workload(node: Expr) -> Expr:
+            return Expr("workload", "i64", attr=node.attr) if node.op == "workload" else node
+
+        count = (expr.rewrite(self.count(s), from_workload), expr.const(1), expr.const(1))
+        subgroup = self.target.subgroup_size if self.target.is_gpu else None
+        return Geometry((getattr(s, "workgroup_size", 1), 1, 1), subgroup, count)
+
+    def widest(self, nodes: Iterable[Expr] | None = None) -> int:
+        """The most bytes per element among `nodes`, or among all buffers."""
+        among = self.dispatch.buffers if nodes is None else nodes
+        return max((dtypes.size_of(each.dtype) for each in among), default=4)
+
+
+def split(flat: Index, extents: Sequence[Index]) -> list[Index]:
+    """The row-major coordinates of `flat`."""
+    coordinates: list[Index] = []
+    for position in reversed(range(len(extents))):
+        if all(extent == 1 for extent in extents[: position + 1]):
+            coordinates.append(0)
+        elif all(extent == 1 for extent in extents[:position]):
+            coordinates.append(flat)
+        else:
+            coordinates.append(flat % extents[position])
+            flat = flat // extents[position]
+    return coordinates[::-1]
+
+
+def origins(body: Body, tiles: Tiles) -> dict[Expr, Index]:
+    """Where this workgroup's tile starts in each loop."""
+    counts = [ceil_div(body.extent(loop), tile) for loop, tile in tiles.items()]
+    positions = split(body.b.group(), counts)
+    return {loop: at * tile for (loop, tile), at in zip(tiles.items(), positions, strict=True)}
+
+
+def span(body: Body, loop: Expr, start: Index, tile: int) -> Index:
+    """How many of the `tile` steps from `start`, a multiple of `tile`, are inside the loop."""
+    extent = body.extent(loop)
+    if isinstance(extent, int) and extent <= tile:
+        return extent
+    return tile if divides(tile, loop) else least(tile, extent - start)
+
+
+def lanes_at(body: Body, loop: Expr, start: Index, width: int) -> Lanes:
+    """The vector from `start`, which is inside the loop, cut short at the loop's end."""
+    return Lanes(loop, width, None if divides(width, loop) else span(body, loop, start, width))
+
+
+def walk(
+    b: Builder, loop: Expr, length: Index, width: int, visit: Callable[[Index, Lanes], Any]
+) -> None:
+    """One thread visits `length` steps of `loop`: whole vectors, then what is left over.
+
+    The steps start at a multiple of `width`, and end at one or at the loop's end.
+    """
+    whole = length // width * width
+    b.each(0, whole, width, lambda i: visit(i, Lanes(loop, width)))
+    if not divides(width, loop):
+
+        def rest() -> Values:
+            visit(whole, Lanes(loop, width, length - whole))
+            return []
+
+        b.when(whole < length, rest)

@@ -1,0 +1,95 @@
+"""A program as IREE cut it into dispatches for one target, and the file that holds some."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilefarm.codegen import codec
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import Expr, evaluate
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
+from tilefarm.errors import InputError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One argument of the program's function."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None  # None for a scalar, and for each dynamic dimension
+
+
+@dataclass(frozen=True)
+class Call:
+    """One place that launches a dispatch, in terms of the function's `input` nodes."""
+
+    constants: tuple[Expr, ...]
+    workload: tuple[Expr, ...]
+
+    def launch(self, inputs: Mapping[Expr, int]) -> Launch:
+        return Launch(
+            tuple(evaluate(c, inputs) % 2**32 for c in self.constants),
+            tuple(evaluate(w, inputs) for w in self.workload),
+        )
+
+
+@dataclass(frozen=True)
+class Shell:
+    """The parts of a `hal.executable`, as MLIR text, that a replacement must repeat."""
+
+    executable: str
+    variant: str
+    target: str
+    layout: str
+    workloads: int
+
+
+@dataclass(frozen=True)
+class Site:
+    """One of the program's dispatches. If it cannot be tuned, `reason` says why."""
+
+    name: str
+    shell: Shell
+    source: str
+    calls: tuple[Call, ...] = ()
+    dispatch: Dispatch | None = None
+    reason: str = ""
+    baseline: Kernel | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    function: str
+    arguments: tuple[Argument, ...]
+    target: Target
+    flags: tuple[str, ...]  # every flag that iree-compile gets, the target's included
+    iree_version: str
+    hashes: dict[str, str]  # of each executable and of the host code
+    sites: tuple[Site, ...]
+
+
+@dataclass(frozen=True)
+class Extract:
+    """The file that `tilefarm extract` writes."""
+
+    format: int
+    source: bytes
+    programs: tuple[Program, ...]
+
+
+def input_node(position: int, axis: int | None = None, dtype: str = "i64") -> Expr:
+    """A scalar argument's bits, or one dimension of a tensor argument."""
+    return Expr("input", dtype, attr=str(position) if axis is None else f"{position}.{axis}")
+
+
+def read_extract(text: bytes, path: str) -> Extract:
+    try:
+        extract = codec.loads(Extract, text)
+    except ValueError as error:
+        raise InputError(f"{path}: not a file that `tilefarm extract` wrote: {error}") from None
+    if extract.format > FORMAT:
+        raise InputError(f"{path}: format {extract.format} needs a newer tilefarm")
+    return extract

@@ -1,0 +1,79 @@
+"""What kernels are compiled for, and each chip's limits."""
+
+import difflib
+from dataclasses import dataclass
+
+from tilefarm.errors import InputError
+
+CUDA_CHIPS = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120")
+CDNA_CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950")
+RDNA_CHIPS = ("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "gfx1201")
+NAMES = (
+    "cpu",
+    *(f"cuda:{chip}" for chip in CUDA_CHIPS),
+    *(f"hip:{chip}" for chip in CDNA_CHIPS + RDNA_CHIPS),
+)
+MAX_WORKGROUP_SIZE = 1024
+MAX_WORKGROUP_COUNT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str  # cpu, cuda or hip
+    chip: str  # LLVM's name for it
+    # The rest describes a CPU, as seen on the machine that has it.
+    triple: str = ""
+    features: str = ""
+    cores: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}:{self.chip}" if self.is_gpu else "cpu"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def subgroup_size(self) -> int:
+        if not self.is_gpu:
+            return 1
+        return 64 if self.chip in CDNA_CHIPS else 32
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most scratch memory that one workgroup may declare.
+
+        On a CPU that is stack, of which IREE's worker threads have 128 KiB in all.
+        """
+        return {"cpu": 80, "cuda": 48, "hip": 64}[self.kind] * 1024
+
+    @property
+    def vector_bytes(self) -> int:
+        """The widest load."""
+        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        """How many vector registers a CPU has."""
+        return 32 if self._has("avx512f") or self.triple.startswith("aarch64") else 16
+
+    def thread_registers(self, workgroup_size: int) -> int:
+        """The most 32-bit registers that each thread of a GPU workgroup can have."""
+        return min(255, 65536 // workgroup_size)
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+def check_name(name: str) -> str:
+    if name not in NAMES:
+        near = difflib.get_close_matches(name.lower(), NAMES, n=1, cutoff=0.4)
+        hint = f"Did you mean {near[0]!r}? " if near else ""
+        raise InputError(f"unknown target {name!r}. {hint}The targets are {', '.join(NAMES)}.")
+    return name
+
+
+def gpu(name: str) -> Target:
+    kind, chip = check_name(name).split(":")
+    return Target(kind, chip)

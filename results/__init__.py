@@ -1,0 +1,1 @@
+"""The store of a run, and its pandas tables."""

@@ -1,0 +1,24 @@
+"""tilefarm finds the fastest correct kernel for each dispatch of a program, and hands it to IREE.
+
+run = tilefarm.run("sweep.yaml")
+run.best()
+run.export("tuned/")
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tilefarm.errors import InputError, TilefarmError
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.api import Run, compile, extract, open, run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Run", "TilefarmError", "compile", "extract", "open", "run"]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use: a machine that only compiles and times has no Ray, Optuna or pydantic.
+    if name in __all__:
+        return getattr(importlib.import_module("tilefarm.tuner.api"), name)
+    raise AttributeError(f"module 'tilefarm' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from tilefarm.tuner.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Sweep files, search, scheduling on Ray, export and the command line."""

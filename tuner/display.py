@@ -1,0 +1,130 @@
+"""Results as text on standard output."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import rich.box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tilefarm.tuner.plan import Plan
+from tilefarm.tuner.progress import duration
+from tilefarm.workers.device import DeviceInfo
+from tilefarm.workers.timing import Ratio
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.export import Exported
+
+_FORMULA = r"^(?=[=+\-@\t\r])"  # A spreadsheet runs a cell that starts like this.
+_UNLIMITED = 10_000
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    console = Console(highlight=False)
+    table = Table(*header, box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text("" if pd.isna(cell) else str(cell)) for cell in row))
+    if not console.is_terminal:
+        console.width = _UNLIMITED
+    console.print(table)
+
+
+def _time(microseconds: Any) -> str:
+    return "" if pd.isna(microseconds) else duration(microseconds)
+
+
+def _rows(table: pd.DataFrame) -> list[Any]:
+    return table.to_dict("records")
+
+
+def data(table: pd.DataFrame, form: str) -> None:
+    if form == "json":
+        print(table.to_json(orient="records", date_format="iso", indent=2))
+    else:
+        print(table.replace(_FORMULA, "'", regex=True).to_csv(index=False), end="")
+
+
+def best(table: pd.DataFrame) -> None:
+    def line(row: Any) -> list[object]:
+        gain = Ratio(row["speedup"], row["speedup_low"], row["speedup_high"])
+        times = [_time(row["baseline_us"]), _time(row["time_us"])]
+        shown = gain if row["verdict"] == "faster" else ""
+        return [
+            row["dispatch"],
+            row["size"],
+            row["target"],
+            row["trial"],
+            *times,
+            shown,
+            row["verdict"],
+        ]
+
+    header = [
+        "dispatch",
+        "size",
+        "target",
+        "trial",
+        "baseline",
+        "best",
+        "speed-up (95%)",
+        "verdict",
+    ]
+    for card, rows in table.groupby("card", sort=False):
+        print(f"\n{card}")
+        _table(header, map(line, _rows(rows)))
+        for note, noted in rows[rows["note"] != ""].groupby("note", sort=False):
+            print(note if len(noted) == len(rows) else f"{', '.join(noted['dispatch'])}: {note}")
+    if table.empty:
+        print("The run has no study: none of the program's dispatches can be tuned.")
+
+
+def trials(table: pd.DataFrame) -> None:
+    def line(row: Any) -> list[object]:
+        settings = (
+            f"{k[6:]}={v}" for k, v in row.items() if k.startswith("param_") and pd.notna(v)
+        )
+        config = "IREE's own kernel" if row["baseline"] else " ".join(settings)
+        return [*(row[name] for name in plain), _time(row["time_us"]), config, row["message"]]
+
+    plain = ["trial", "dispatch", "size", "target", "status"]
+    _table([*plain, "time", "config", "message"], map(line, _rows(table)))
+
+
+def devices(found: Sequence[DeviceInfo]) -> None:
+    _table(["device", "target", "card"], ([d.name, d.target.name, d.card] for d in found))
+
+
+def plan(planned: Plan) -> None:
+    for note in planned.notes:
+        print(note)
+    devices(planned.devices)
+    for study in planned.studies:
+        print(f"\n{study.title} ({study.card}): {study.space.points:,} configs before limits")
+        for template, choices in study.space.choices.items():
+            print(f"  template: {template}")
+            for name, values in choices.items():
+                print(f"    {name}: [{', '.join(str(value).lower() for value in values)}]")
+    for dispatch, target, reason in planned.skipped:
+        print(f"\n{dispatch} on {target} keeps IREE's kernel: {reason}")
+
+
+def exported(export: "Exported") -> None:
+    print(
+        f"{export.folder}: {export.proof}; dispatch_config entries read back: {len(export.trials)}"
+    )
+    for dispatch, trial in export.trials.items():
+        print(f"  {dispatch}: trial {trial}")
+    if export.comparisons:
+        rows = (
+            [size, each.driver, duration(each.untuned_us), duration(each.tuned_us), each.speedup]
+            for size, found in export.comparisons.items()
+            for each in found
+        )
+        print("\nThe whole program gives the same outputs as the untuned build.")
+        _table(["size", "driver", "untuned", "tuned", "speed-up (95%)"], rows)
+    for note in export.notes:
+        print(f"note: {note}")

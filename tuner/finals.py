@@ -1,0 +1,48 @@
+"""The fastest of many noisy times is partly luck. So finalists meet the baseline again."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from tilefarm.codegen.space import key_of
+from tilefarm.results.store import Final, Trial
+from tilefarm.workers import timing
+
+FINALISTS = 4
+TIE = 1.03  # However noisy the times, a finalist this much slower than the fastest is not tied.
+
+
+def finalists(trials: Sequence[Trial]) -> list[Trial]:
+    timed = [t for t in trials if t.time_us is not None and not t.baseline]
+    return sorted(timed, key=lambda trial: trial.time_us or 0)[:FINALISTS]
+
+
+def decide(
+    baseline: Trial, own: Sequence[Trial], samples: Mapping[str, list[float]], device: str
+) -> Final:
+    """The first half of the rounds picks the challenger, and the second half alone measures it.
+
+    Finalists that cannot be told from the fastest are tied. The config that sorts first wins a
+    tie, whatever the noise and the order of the trials.
+    """
+    before = samples[str(baseline.trial)]
+    half = len(before) // 2
+    early = {key_of(t.config): samples[str(t.trial)][:half] for t in own if samples[str(t.trial)]}
+    baseline_us = statistics.median(before[half:])
+    winner, time_us, gain = baseline, baseline_us, timing.Ratio(1.0, 1.0, 1.0)
+    if early:
+        fastest = min(early.values(), key=statistics.median)
+        tied = (key for key, taken in early.items() if _tied(taken, fastest))
+        first = min(tied)
+        challenger = next(trial for trial in own if key_of(trial.config) == first)
+        after = samples[str(challenger.trial)][half:]
+        if (ratio := timing.speedup(before[half:], after)).faster:
+            winner, time_us, gain = challenger, statistics.median(after), ratio
+    assert winner.trial is not None
+    verdict = "same" if winner is baseline else "faster"
+    figures = (time_us, baseline_us, gain.value, gain.low, gain.high)
+    return Final(baseline.study, device, dict(samples), winner.trial, *figures, verdict)
+
+
+def _tied(samples: list[float], fastest: list[float]) -> bool:
+    ratio = timing.speedup(samples, fastest)
+    return not ratio.faster and ratio.value < TIE

@@ -1,0 +1,181 @@
+"""From a sweep to its studies: one for each dispatch, size and card."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import tilefarm
+from tilefarm.codegen import codec, native, targets
+from tilefarm.codegen.dispatch import Launch
+from tilefarm.codegen.expr import Unsupported
+from tilefarm.codegen.iree import calls, tools
+from tilefarm.codegen.program import Program, Site, read_extract
+from tilefarm.codegen.space import Space
+from tilefarm.codegen.targets import Target
+from tilefarm.errors import InputError, TilefarmError
+from tilefarm.tuner import sizes
+from tilefarm.tuner.farm import Farm, Job, LocalFarm, single
+from tilefarm.tuner.sizes import Size
+from tilefarm.tuner.sweep_file import SweepFile, suggest
+from tilefarm.workers import case
+from tilefarm.workers.device import KINDS, DeviceInfo
+from tilefarm.workers.jobs import Problem
+
+EMULATOR = "emulator"  # The card of a target that has no device.
+
+
+@dataclass
+class Study:
+    program: Program
+    site: Site
+    card: str
+    problem: Problem
+    space: Space
+    sizes: list[str] = field(default_factory=list)
+    weight: float = 0.0
+
+    @property
+    def timed(self) -> bool:
+        return self.card != EMULATOR
+
+    @property
+    def title(self) -> str:
+        size = "" if self.sizes == ["static"] else f" {'; '.join(self.sizes)}"
+        return f"{self.site.name}{size} on {self.program.target.name}"
+
+    @property
+    def key(self) -> str:
+        """A stored trial is reused only while all of this stays the same."""
+        versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
+        built = [self.site.source, self.program.flags, self.program.iree_version, *versions]
+        return codec.fingerprint([self.problem, self.card, built])
+
+
+@dataclass
+class Plan:
+    file: SweepFile
+    source: bytes
+    devices: list[DeviceInfo]
+    programs: dict[tuple[str, str], Program]  # by target and card
+    sizes: list[Size]
+    notes: list[str]
+    studies: list[Study] = field(default_factory=list)
+    skipped: list[tuple[str, str, str]] = field(default_factory=list)  # dispatch, target, reason
+
+
+def make(file: SweepFile, farm: Farm) -> Plan:
+    sweep = file.sweep
+    source = file.read(sweep.input, ("input",))
+    kinds = {name.partition(":")[0] for name in sweep.targets} or set(KINDS)
+    devices = farm.discover(sorted(kinds))
+    extracted = None
+    if sweep.input.endswith(".json"):
+        extract = read_extract(source, str(file.resolve(sweep.input)))
+        source, extracted = extract.source, extract.programs
+    cards = _cards(sweep.targets or _default_targets(devices, extracted), devices)
+    found = _choose(file, cards, extracted) if extracted else _import(file, source, cards)
+    programs = {(target.name, card): p for (target, card), p in zip(cards, found, strict=True)}
+
+    settled, notes = sizes.resolve(file, found[0].arguments)
+    absent = [target.name for target, card in cards if card == EMULATOR]
+    notes[:0] = [
+        f"{name} has no device: its kernels are compiled and emulated, not timed" for name in absent
+    ]
+    plan = Plan(file, source, devices, programs, settled, notes)
+    for (name, card), program in programs.items():
+        for site in program.sites:
+            try:
+                plan.studies += _studies(plan, program, site, card)
+            except Unsupported as reason:
+                plan.skipped.append((site.name, name, str(reason)))
+    _check_space(plan)
+    return plan
+
+
+def _default_targets(
+    devices: Sequence[DeviceInfo], extracted: Sequence[Program] | None
+) -> list[str]:
+    if extracted:
+        return [program.target.name for program in extracted]
+    return [device.target.name for device in devices if device.target.is_gpu] or ["cpu"]
+
+
+def _cards(names: Sequence[str], devices: Sequence[DeviceInfo]) -> list[tuple[Target, str]]:
+    cards = []
+    for name in dict.fromkeys(names):
+        found = {device.card: device.target for device in devices if device.target.name == name}
+        if name == "cpu" and not found:
+            raise TilefarmError("no worker could describe its CPU; `tilefarm devices` says why")
+        cards += [(t, card) for card, t in (found or {EMULATOR: targets.gpu(name)}).items()]
+    return cards
+
+
+def _import(file: SweepFile, source: bytes, cards: Sequence[tuple[Target, str]]) -> list[Program]:
+    sweep = file.sweep
+    read = partial(calls.extract, source, str(file.resolve(sweep.input)), sweep.function)
+    with LocalFarm() as local:  # The flags may name files, and those are on this machine.
+        jobs = (
+            Job(partial(read, target, sweep.flags), tools.COMPILE_SECONDS) for target, _ in cards
+        )
+        return local.run(map(single, jobs))
+
+
+def _choose(
+    file: SweepFile, cards: Sequence[tuple[Target, str]], extracted: Sequence[Program]
+) -> list[Program]:
+    for key in ("flags", "function"):
+        if getattr(file.sweep, key):
+            raise file.error((key,), "was settled when the dispatches were extracted")
+    available = {(program.target.kind, program.target.chip): program for program in extracted}
+    for target, _ in cards:
+        if (target.kind, target.chip) not in available:
+            held = ", ".join(":".join(pair) for pair in available)
+            wanted = f"{target.kind}:{target.chip}"
+            raise file.error(("input",), f"was extracted for {held}, and not for {wanted}")
+    return [available[target.kind, target.chip] for target, _ in cards]
+
+
+def _studies(plan: Plan, program: Program, site: Site, card: str) -> list[Study]:
+    if site.dispatch is None:
+        raise Unsupported(site.reason)
+    dispatch, sweep, target = site.dispatch, plan.file.sweep, program.target
+    cold = sweep.timing.cache == "cold" if sweep.timing.cache else target.is_gpu
+    tolerance = case.Tolerance(**sweep.tolerance.model_dump()) if sweep.tolerance else None
+    studies: dict[Launch, Study] = {}
+    for size in plan.sizes:
+        # A dispatch that is launched from several places is tuned for its largest launch.
+        launches = [call.launch(size.leaves()) for call in site.calls]
+        launch = max(launches, key=partial(case.footprint, dispatch))
+        if (need := case.footprint(dispatch, launch)) > case.MAX_BYTES:
+            limit = f"the limit is {case.MAX_BYTES >> 30} GiB"
+            message = f"at {size.label}, {site.name} needs {need / 2**30:.1f} GiB; {limit}"
+            raise plan.file.error(("sizes",), message)
+        if launch not in studies:
+            try:
+                space = native.space(dispatch, target, launch, sweep.space)
+            except InputError as error:
+                raise plan.file.error(("space", str(error).split()[0]), str(error)) from None
+            problem = Problem(dispatch, launch, cold, tolerance)
+            studies[launch] = Study(program, site, card, problem, space)
+        studies[launch].sizes.append(size.label)
+        studies[launch].weight += size.weight
+    return list(studies.values())
+
+
+def _check_space(plan: Plan) -> None:
+    families = [
+        family
+        for study in plan.studies
+        for family in native.templates(study.problem.dispatch, study.program.target)
+    ]
+    known = {"template", *(name for family in families for name in family.choices())}
+    for name, values in plan.file.sweep.space.items() if families else ():
+        if name not in known:
+            hint = suggest(name, sorted(known))
+            raise plan.file.error(("space", name), f"no kernel here has this parameter. {hint}")
+        names = sorted({family.name for family in families})
+        if name == "template" and (odd := [value for value in values if value not in names]):
+            raise plan.file.error(
+                ("space", name), f"no template {odd[0]!r}. {suggest(odd[0], names)}"
+            )

@@ -1,0 +1,159 @@
+"""Reads a sweep from YAML or from a dict, and points each error at its line."""
+
+import difflib
+import importlib.resources
+import os
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from tilefarm.errors import InputError
+from tilefarm.tuner.sweep import Input, Section, Sweep
+
+MAX_BYTES = 64 << 10
+MAX_VALUES = 20_000  # with every alias expanded
+MAX_DEPTH = 16
+
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    sweep: Sweep
+    path: Path | None = None
+    lines: dict[Place, int] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.sweep.name or (self.path or Path(self.sweep.input)).stem
+
+    def error(self, place: Place, message: str) -> InputError:
+        return InputError(_located(self.path, self.lines, place, message))
+
+    def resolve(self, name: str) -> Path:
+        """A file that the sweep names, relative to the sweep."""
+        return (self.path.parent if self.path else Path()) / Path(name).expanduser()
+
+    def read(self, name: str, place: Place) -> bytes:
+        try:
+            return self.resolve(name).read_bytes()
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", error)
+            raise self.error(place, f"cannot read {self.resolve(name)}: {why}") from None
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    options = list(known)
+    near = difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.5)
+    return f"Did you mean {near[0]!r}?" if near else f"The choices are: {', '.join(options)}."
+
+
+def example(name: str) -> Path:
+    folder = Path(str(importlib.resources.files("tilefarm.configs")))
+    known = sorted(path.stem for path in folder.glob("*.yaml"))
+    if name not in known:
+        raise InputError(f"there is no example {name!r}. {suggest(name, known)}")
+    return folder / f"{name}.yaml"
+
+
+def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> SweepFile:
+    path, lines = None, dict[Place, int]()
+    if isinstance(source, Mapping):
+        data: object = _plain(source)
+    else:
+        path = Path(source)
+        data = _parse(path, lines)
+    if not isinstance(data, dict):
+        raise InputError(f"{path}:1: a sweep is a mapping, with at least the line `input: FILE`")
+    try:
+        # A key with nothing after it is left out.
+        given = {key: value for key, value in data.items() if value is not None}
+        return SweepFile(Sweep.model_validate(given), path, lines)
+    except pydantic.ValidationError as failure:
+        errors = sorted(failure.errors(), key=lambda error: error["type"] == "missing")
+        said = (_located(path, lines, error["loc"], _explain(error)) for error in errors[:10])
+        raise InputError("\n".join(said)) from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _parse(path: Path, lines: dict[Place, int]) -> object:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise InputError(f"{path}: a sweep file may have at most {MAX_BYTES >> 10} KiB")
+        _index(path, YAML(typ="safe", pure=True).compose(text), (), lines)
+        return YAML(typ="safe", pure=True).load(text)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested more than {MAX_DEPTH} deep") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        if mark := getattr(error, "problem_mark", None):
+            raise InputError(f"{path}:{mark.line + 1}: {getattr(error, 'problem', '')}") from None
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{path}: not YAML in UTF-8 or UTF-16: {cause}") from None
+
+
+def _index(path: Path, node: Node | None, place: Place, lines: dict[Place, int]) -> None:
+    """Note the line of every value, and hold the file to its limits."""
+    if node is None:
+        return
+    line = lines.setdefault(place, node.start_mark.line + 1)
+    if len(place) > MAX_DEPTH or len(lines) > MAX_VALUES:
+        raise InputError(f"{path}:{line}: over {MAX_VALUES} values, or over {MAX_DEPTH} deep")
+    if isinstance(node, MappingNode):
+        for key, value in node.value:
+            if not isinstance(key, ScalarNode):
+                raise InputError(f"{path}:{key.start_mark.line + 1}: a key must be a plain word")
+            lines[*place, key.value] = key.start_mark.line + 1
+            _index(path, value, (*place, key.value), lines)
+    elif isinstance(node, SequenceNode):
+        for position, item in enumerate(node.value):
+            _index(path, item, (*place, str(position)), lines)
+    elif isinstance(node, ScalarNode) and node.style is None and re.fullmatch(r"0\d+", node.value):
+        hint = "write numbers with no leading zero and no comma between thousands"
+        raise InputError(f"{path}:{line}: {node.value} is ambiguous: {hint}")
+
+
+def _located(path: Path | None, lines: dict[Place, int], place: Place, message: str) -> str:
+    words = tuple(str(step) for step in place if step != "[key]")
+    line = next((lines[words[:n]] for n in range(len(words), -1, -1) if words[:n] in lines), 1)
+    where = f"{path}:{line}" if path else "sweep"
+    return f"{where}: {'.'.join(words)}: {message}" if words else f"{where}: {message}"
+
+
+def _explain(error: Any) -> str:
+    place = error["loc"]
+    if error["type"] == "extra_forbidden":
+        return f"unknown key. {suggest(place[-1], _section(place[:-1]).model_fields)}"
+    if error["type"] == "missing":
+        return "this key is required"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    mapping = error["type"] in ("model_type", "dict_type")
+    wanted = "should be a mapping" if mapping else error["msg"].removeprefix("Input ")
+    return f"{wanted}, not {error['input']!r:.40}"
+
+
+def _section(place: Place) -> type[Section]:
+    if not place:
+        return Sweep
+    if place[0] == "inputs":
+        return Input
+    kind = Sweep.model_fields[str(place[0])].annotation
+    return typing.cast(type[Section], (typing.get_args(kind) or [kind])[0])

@@ -1,0 +1,191 @@
+"""Runs a plan: baselines, then the search, then the finals. Each result is stored as it ends."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tilefarm.codegen import native
+from tilefarm.codegen.iree import calls, tools
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.space import Config
+from tilefarm.errors import TilefarmError
+from tilefarm.results.store import Store, Trial
+from tilefarm.tuner import finals, records
+from tilefarm.tuner.farm import Farm, Job, Task
+from tilefarm.tuner.plan import Plan, Study
+from tilefarm.tuner.progress import Progress
+from tilefarm.tuner.search import Search
+from tilefarm.workers import jobs
+from tilefarm.workers.child import JobFailed, JobTimeout
+from tilefarm.workers.jobs import Outcome
+
+DEFAULT_TRIALS = 60
+TURN = 8
+COMPILE_SECONDS = 120
+BASELINE_SECONDS = 600  # Everything is measured against IREE's kernel, however slow it is.
+
+
+@dataclass
+class _State:
+    study: Study
+    key: str
+    trials: list[Trial]
+    search: Search | None = None
+    running: int = 0
+    exhausted: bool = False
+
+    @property
+    def baseline(self) -> Trial | None:
+        """The baseline's row, if candidates can be held against it."""
+        good = (t for t in self.trials if t.baseline and t.status in ("ok", "untimed"))
+        return next(good, None)
+
+    @property
+    def best_us(self) -> float | None:
+        return min((t.time_us for t in self.trials if t.time_us is not None), default=None)
+
+
+class Tuning:
+    def __init__(
+        self, plan: Plan, store: Store, farm: Farm, progress: Progress, trials: int | None = None
+    ) -> None:
+        self.store, self.farm, self.progress, self.sweep = store, farm, progress, plan.file.sweep
+        budget = self.sweep.budget
+        self.limit = trials or budget.trials or (None if budget.time else DEFAULT_TRIALS)
+        self.deadline = time.monotonic() + (budget.time or float("inf"))
+        records.put_plan(store, plan)
+        self.states = [_State(s, key, store.trials(key)) for s in plan.studies for key in [s.key]]
+        for state in self.states:
+            progress.add(state.key, state.study.title, self.limit, state.trials)
+
+    def run(self) -> None:
+        # Sizes of one dispatch share its baseline's kernel, and each other's finalists.
+        groups = defaultdict(list)
+        for state in self.states:
+            groups[state.study.site.name, state.study.program.flags, state.study.card].append(state)
+        self.farm.run(self._baselines(group) for group in groups.values())
+        self.farm.run(self._searcher() for _ in self.farm.slots)
+        self.farm.run(self._finals(group) for group in groups.values())
+
+    def _baselines(self, group: Sequence[_State]) -> Task[None]:
+        missing = [state for state in group if not any(t.baseline for t in state.trials)]
+        site, program = group[0].study.site, group[0].study.program
+        kernel, failure = site.baseline, None
+        if missing and kernel is None:
+            build = partial(calls.baseline, site, program.target, program.flags)
+            kernel, failure = yield from _compile(Job(build, tools.COMPILE_SECONDS))
+        for state in missing:
+            outcome = failure or Outcome("untimed", "IREE's kernel: compiled only")
+            if kernel and state.study.timed:
+                seconds = max(BASELINE_SECONDS, self.sweep.budget.timeout)
+                outcome = yield from self._check(state, kernel, seconds)
+            self._record(state, {}, kernel, outcome)
+
+    def _searcher(self) -> Task[None]:
+        """Takes one candidate after another through the farm, for the study with the fewest."""
+        while time.monotonic() < self.deadline and (state := self._neediest()):
+            study, search = state.study, self.sweep.search
+            state.search = state.search or Search(
+                study.space, state.trials, search.seed, search.sampler
+            )
+            if (config := state.search.ask()) is None:
+                state.exhausted = True
+                if len(state.trials) + state.running == 1:
+                    self.progress.note(f"{study.title}: no config in `space` fits the target")
+                continue
+            state.running += 1
+            build = partial(native.build, study.problem.dispatch, study.program.target, config)
+            seconds = self.sweep.budget.timeout
+            kernel, outcome = yield from _compile(Job(build, max(COMPILE_SECONDS, seconds)))
+            if kernel:
+                outcome = yield from self._check(state, kernel, seconds)
+            assert outcome
+            state.running -= 1
+            state.search.tell(config, self._record(state, config, kernel, outcome).time_us)
+
+    def _neediest(self) -> _State | None:
+        def started(state: _State) -> int:
+            return len(state.trials) + state.running
+
+        able = (state for state in self.states if state.baseline and not state.exhausted)
+        wanting = [state for state in able if self.limit is None or started(state) < self.limit]
+        # A worker keeps only a few studies' inputs, so studies take turns of several trials.
+        return min(wanting, key=lambda state: started(state) // TURN, default=None)
+
+    def _check(self, state: _State, kernel: Kernel, seconds: float) -> Task[Outcome]:
+        study = state.study
+        job = Job(partial(jobs.emulate, kernel, study.problem, seconds), seconds)
+        if study.timed:
+            measure = partial(jobs.measure, kernel, study.problem, state.best_us, seconds)
+            job = Job(measure, seconds, study.card)
+        try:
+            outcome: Outcome = yield job
+        except JobFailed as error:
+            return Outcome("timeout" if isinstance(error, JobTimeout) else "crashed", str(error))
+        except TilefarmError as error:
+            return Outcome("invalid", str(error))
+        return outcome
+
+    def _record(
+        self, state: _State, config: Config, kernel: Kernel | None, outcome: Outcome
+    ) -> Trial:
+        samples = list(outcome.samples_us)
+        with self.store.transaction():
+            number = self.store.put(
+                Trial(
+                    study=state.key,
+                    config=config,
+                    generator="native" if config else "iree",
+                    baseline=not config,
+                    status=outcome.status,
+                    finished=time.time(),
+                    device=outcome.device,
+                    time_us=statistics.median(samples) if samples else None,
+                    message=outcome.message,
+                    stopped_early=outcome.stopped_early,
+                    samples_us=samples,
+                    kernel=records.put(self.store, kernel) if kernel else None,
+                    resources=kernel.resources if kernel else {},
+                )
+            )
+        state.trials.append(self.store.trial(number))
+        self.progress.update(state.key, state.trials)
+        return state.trials[-1]
+
+    def _finals(self, group: Sequence[_State]) -> Task[None]:
+        """One kernel must serve every size, so each size times the finalists of them all."""
+        own = {state.key: finals.finalists(state.trials) for state in group}
+        for state in group:
+            baseline, study = state.baseline, state.study
+            if not baseline or not study.timed:
+                continue
+            entrants = [baseline, *(trial for found in own.values() for trial in found)]
+            earlier = self.store.final(state.key)
+            if earlier and set(earlier.samples_us) == {str(t.trial) for t in entrants}:
+                continue
+            self.progress.note(f"{study.title}: timing the finalists against IREE's kernel")
+            distinct = {trial.kernel: trial for trial in entrants}
+            kernels = [records.kernel(self.store, trial) for trial in distinct.values()]
+            contest = partial(jobs.contest, kernels, study.problem, BASELINE_SECONDS)
+            try:
+                outcomes = yield Job(contest, BASELINE_SECONDS, study.card)
+                if not outcomes[0].samples_us:
+                    raise TilefarmError(outcomes[0].message)
+            except TilefarmError as error:
+                self.progress.note(f"{study.title}: the finals failed: {error}")
+                continue
+            taken = dict(zip(distinct, outcomes, strict=True))
+            samples = {str(trial.trial): list(taken[trial.kernel].samples_us) for trial in entrants}
+            with self.store.transaction():
+                self.store.put(finals.decide(baseline, own[state.key], samples, outcomes[0].device))
+
+
+def _compile(job: Job) -> Task[tuple[Kernel | None, Outcome | None]]:
+    try:
+        return (yield job), None
+    except TilefarmError as error:
+        status = "timeout" if isinstance(error, JobTimeout) else "compile_error"
+        return None, Outcome(status, f"while compiling: {error}")

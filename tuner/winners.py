@@ -1,0 +1,44 @@
+"""Which trial of a run serves a dispatch in an export. One kernel serves all of its sizes."""
+
+import statistics
+from collections.abc import Sequence
+
+from tilefarm.results.store import Store, Study, Trial
+from tilefarm.workers import timing
+
+
+def choose(
+    store: Store, studies: Sequence[Study], size: str | None
+) -> tuple[Trial | None, list[str]]:
+    """Of one dispatch's studies on one card: the winner, if any, and the sizes that it slows."""
+    finals = [final for study in studies if (final := store.final(study.key))]
+    if len(finals) < len(studies):
+        return None, []
+    baselines = [next(t for t in store.trials(s.key) if t.baseline) for s in studies]
+    before = [f.samples_us[str(t.trial)] for f, t in zip(finals, baselines, strict=True)]
+    candidates = {
+        int(number): [final.samples_us[number] for final in finals]
+        for number in finals[0].samples_us
+        if number != str(baselines[0].trial) and all(f.samples_us.get(number) for f in finals)
+    }
+
+    def weighted(samples: Sequence[Sequence[float]]) -> list[float]:
+        """The weighted time of all sizes, round by round."""
+        rounds = zip(*samples, strict=False)
+        return [sum(s.weight * t for s, t in zip(studies, times, strict=True)) for times in rounds]
+
+    asked = [f for s, f in zip(studies, finals, strict=True) if size is None or size in s.sizes]
+    if len(asked) == 1:
+        winner = asked[0].trial
+    else:
+        faster = [
+            n
+            for n, after in candidates.items()
+            if timing.speedup(weighted(before), weighted(after)).faster
+        ]
+        winner = min(faster, key=lambda n: statistics.median(weighted(candidates[n])), default=0)
+    if winner not in candidates:
+        return None, []
+    gains = map(timing.speedup, before, candidates[winner])
+    slower = [(study, gain) for study, gain in zip(studies, gains, strict=True) if gain.high < 1]
+    return store.trial(winner), [f"{s.dispatch} gets slower at {s.size}: {g}" for s, g in slower]

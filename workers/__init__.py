@@ -1,0 +1,1 @@
+"""Devices, checking, timing and the child processes in which candidates run."""

@@ -1,0 +1,160 @@
+"""A test of one dispatch at one size: its memory before a launch, and the check after it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefarm.codegen import dtypes
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.errors import TilefarmError
+from tilefarm.workers.inputs import Inputs
+from tilefarm.workers.reference import Expected, Reference
+
+GUARD_BYTES = 4096
+GUARD = np.uint16(0xFFFB)  # Repeated, it is a NaN in every float type.
+MAX_BYTES = 4 << 30  # of one dispatch's buffers; checking them takes several times as much
+
+
+class WrongResult(Exception):
+    """A kernel ran, and did something other than what the dispatch says."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Region:
+    """The bytes of a binding that one buffer takes."""
+
+    binding: int
+    start: int
+    size: int
+    written: bool
+
+
+def regions(dispatch: Dispatch, launch: Launch) -> list[Region]:
+    return [
+        Region(
+            buffer.binding,
+            launch.value(buffer.offset),
+            launch.value(buffer.length) * dtypes.size_of(buffer.dtype),
+            position in dispatch.written,
+        )
+        for position, buffer in enumerate(dispatch.buffers)
+    ]
+
+
+def footprint(dispatch: Dispatch, launch: Launch) -> int:
+    """The bytes of all buffers. A length that overflowed counts as huge."""
+    return sum(region.size % 2**64 for region in regions(dispatch, launch))
+
+
+class Case:
+    """`images` holds each binding's bytes, from its first buffer to its last, between guards.
+
+    Byte 0 of binding `i` is at position `origins[i]` of its image, which may be outside it.
+    """
+
+    def __init__(self, dispatch: Dispatch, launch: Launch, special: bool = False) -> None:
+        self.dispatch, self.launch, self.regions = dispatch, launch, regions(dispatch, launch)
+        self.images: list[np.ndarray] = []
+        self.origins: list[int] = []
+        for binding in range(dispatch.bindings):
+            mine = [region for region in self.regions if region.binding == binding]
+            start = min((region.start for region in mine), default=0) // 256 * 256
+            end = max((region.start + region.size for region in mine), default=0)
+            size = -(-(end - start) // 64) * 64 + 2 * GUARD_BYTES
+            self.images.append(np.full(size // 2, GUARD).view(np.uint8))
+            self.origins.append(GUARD_BYTES - start)
+
+        inputs, read = Inputs(dispatch, launch), {load.number for load in dispatch.loads}
+        for buffer in sorted(read):
+            self.view(self.images, buffer)[:] = inputs.generate(buffer, special)
+        buffers = {buffer: self.view(self.images, buffer) for buffer in read}
+        try:
+            self.expected = Reference(dispatch, launch, buffers).outputs()
+        except IndexError:
+            raise TilefarmError("no inputs were found that keep its indices in range") from None
+        for part in self.expected:
+            if part.buffer not in read:
+                self._poison(part)
+
+    def view(self, images: Sequence[np.ndarray], buffer: int) -> np.ndarray:
+        region = self.regions[buffer]
+        data = images[region.binding][self.origins[region.binding] + region.start :][: region.size]
+        return data.view(dtypes.NUMPY[self.dispatch.buffers[buffer].dtype])
+
+    def _poison(self, part: Expected) -> None:
+        """Give each output element a value that is wrong for it."""
+        output = self.view(self.images, part.buffer)
+        if part.value.dtype.kind == "f":
+            output[part.index[np.isnan(part.value)]] = 1234.0  # The rest are NaN already.
+        else:
+            output[part.index] = ~part.value
+
+    def changed(self, after: Sequence[np.ndarray], part: Expected) -> np.ndarray:
+        """Which of the part's elements differ from what they were before the launch."""
+        new, old = (self.view(images, part.buffer) for images in (after, self.images))
+        bits = f"u{new.itemsize}"
+        return np.asarray(new.view(bits)[part.index] != old.view(bits)[part.index])
+
+    def check(
+        self, after: Sequence[np.ndarray], tolerance: Tolerance | None = None, whole: bool = True
+    ) -> None:
+        """Raise WrongResult unless `after` is right. This overwrites the outputs in `after`.
+
+        Unless `whole`, only some workgroups ran, and outputs that are unchanged are passed over.
+        """
+        for part in self.expected:
+            got = self.view(after, part.buffer)[part.index]
+            wrong = ~_agrees(got, part, tolerance)
+            if wrong.any():
+                written = self.changed(after, part)
+                if whole or (wrong := wrong & written).any():
+                    raise WrongResult(self._describe(part, got, wrong, written))
+        for part in self.expected:
+            before = self.view(self.images, part.buffer)
+            self.view(after, part.buffer)[part.index] = before[part.index]
+        for binding, (new, old) in enumerate(zip(after, self.images, strict=True)):
+            if not np.array_equal(new.view(np.uint64), old.view(np.uint64)):
+                byte = int(np.argmax(new != old)) - self.origins[binding]
+                raise WrongResult(f"wrote outside its output, at byte {byte} of binding {binding}")
+
+    def _describe(
+        self, part: Expected, got: np.ndarray, wrong: np.ndarray, written: np.ndarray
+    ) -> str:
+        first, binding = int(np.argmax(wrong)), self.regions[part.buffer].binding
+        state = f"is {got[first]}" if written[first] else "was never written"
+        return (
+            f"{int(wrong.sum())} of {len(wrong)} elements are wrong: element {part.index[first]} "
+            f"of binding {binding} {state}, and should be {part.value[first]:.7g}"
+        )
+
+
+def _agrees(got: np.ndarray, part: Expected, tolerance: Tolerance | None) -> np.ndarray:
+    if part.value.dtype.kind != "f":
+        gap = np.abs(got.astype(float) - part.value)
+        return np.asarray((got == part.value) | ((part.error > 0) & (gap <= part.error)))
+    got, allowed = got.astype(float), part.error
+    with np.errstate(invalid="ignore"):
+        if tolerance:
+            allowed = tolerance.atol + tolerance.rtol * np.abs(
+                np.nan_to_num(part.value, posinf=0, neginf=0)
+            )
+        close = np.abs(got - part.value) <= allowed
+    if close.all():
+        return np.asarray(close)
+    same = (got == part.value) | (np.isnan(got) & np.isnan(part.value))
+    return np.asarray(close | same | np.isinf(allowed))
+
+
+@functools.lru_cache(maxsize=4)
+def cases(dispatch: Dispatch, launch: Launch) -> list[Case]:
+    """Ordinary inputs and then, if any are floats, inputs with NaN and infinity among them."""
+    floats = any(dtypes.is_float(load.dtype) for load in dispatch.loads)
+    return [Case(dispatch, launch, special) for special in (False, True)[: 1 + floats]]

@@ -1,0 +1,69 @@
+"""The contract of a device: something that runs kernels, and says how long they took."""
+
+import importlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
+from tilefarm.workers.case import Case
+from tilefarm.workers.child import JobFailed
+
+KINDS = ("cpu", "cuda", "hip")
+
+
+class DeviceError(JobFailed):
+    """The driver reported an error. It may be sticky, so the process is not used again."""
+
+
+class LaunchRefused(Exception):
+    """The device cannot launch this kernel, for want of registers, say. No harm is done."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    target: Target
+    card: str  # the model: equal cards share their studies
+    host: str
+    ordinal: int  # among the devices that the probe saw
+    identity: str  # the same for this piece of hardware in every process of its host
+
+    @property
+    def name(self) -> str:
+        return f"{self.host}/{self.identity}"
+
+    def ordinal_among(self, visible: "list[DeviceInfo]") -> int:
+        """A scheduler may number the devices anew for each process."""
+        for device in visible:
+            if device.identity == self.identity:
+                return device.ordinal
+        raise DeviceError(f"{self.name} is not visible to its worker")
+
+
+class Loaded(ABC):
+    """A kernel on a device, bound to the memory of one case."""
+
+    @abstractmethod
+    def run(self) -> list[np.ndarray]:
+        """Reset the memory to the case's images, launch once, and return a copy of the memory."""
+
+    @abstractmethod
+    def time(self, launches: int, cold: bool) -> float:
+        """Microseconds per launch, launch cost aside. If `cold`, the caches are emptied first."""
+
+
+class Device(ABC):
+    """Lives in a child process of its own. Its module also has `probe()` and `connect(info)`."""
+
+    most_launches: int  # in one timed batch
+
+    @abstractmethod
+    def load(self, kernel: Kernel, case: Case) -> Loaded:
+        """Kernels that are loaded for the same case share its memory."""
+
+
+def module_for(kind: str) -> ModuleType:
+    return importlib.import_module(f"tilefarm.workers.{kind}")

@@ -1,0 +1,70 @@
+"""Checks GPU kernels with no GPU, by executing their LLVM IR on the host. It gives no times."""
+
+import math
+import random
+
+import numpy as np
+
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.workers.case import Case, Tolerance, WrongResult
+from tilefarm.workers.emulator.machine import Emulator, Fault, Span
+from tilefarm.workers.memory import aligned
+
+# A launch that makes more memory accesses than this is checked on a sample of its workgroups.
+ACCESS_BUDGET = 4_000_000
+FEWEST_WORKGROUPS = 4
+THREAD_COST = 40  # Starting a thread takes as long as this many accesses.
+
+
+def check(
+    kernel: Kernel,
+    cases: list[Case],
+    tolerance: Tolerance | None = None,
+    budget: float = ACCESS_BUDGET,
+) -> tuple[int, int]:
+    """Raise WrongResult, or return how many workgroups ran and how many the launch has."""
+    emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size or 1)
+    try:
+        return min(_check(emulator, kernel, case, tolerance, budget) for case in cases)
+    except Fault as fault:
+        raise WrongResult(str(fault)) from None
+
+
+def _check(
+    emulator: Emulator, kernel: Kernel, case: Case, tolerance: Tolerance | None, budget: float
+) -> tuple[int, int]:
+    memory = [aligned(len(image)) for image in case.images]
+    for block, image in zip(memory, case.images, strict=True):
+        block[:] = image
+    bases = [block.ctypes.data + at for block, at in zip(memory, case.origins, strict=True)]
+    spans = [Span(bases[r.binding] + r.start, r.size, r.written) for r in case.regions]
+    grid, size = kernel.geometry.grid(case.launch), kernel.geometry.workgroup_size
+    groups, arguments = math.prod(grid), [*bases, *case.launch.constants]
+
+    def run(workgroups: list[int]) -> int:
+        return emulator.launch(
+            grid, size, arguments, spans, workgroups, kernel.dynamic_shared_bytes
+        )
+
+    cost = run([0] if groups else []) + THREAD_COST * math.prod(size)
+    chosen = int(min(groups, max(FEWEST_WORKGROUPS, budget / cost)))
+    if chosen < groups:
+        _check_share(case, memory, groups)
+    if chosen > 1:
+        run([groups - 1, *random.Random(0).sample(range(1, groups - 1), chosen - 2)])
+    case.check(memory, tolerance, whole=chosen == groups)
+    return chosen, groups
+
+
+def _check_share(case: Case, memory: list[np.ndarray], groups: int) -> None:
+    """No workgroup writes more than the first, so a sample can show that output goes unwritten."""
+    read = {load.number for load in case.dispatch.loads}
+    # An output that is also an input may rightly keep its value.
+    parts = [part for part in case.expected if part.buffer not in read]
+    written = sum(int(case.changed(memory, part).sum()) for part in parts)
+    outputs = sum(len(part.index) for part in parts)
+    if written * groups < outputs:
+        raise WrongResult(
+            f"the first of {groups} workgroups wrote {written} of {outputs} elements, "
+            "so some were never written"
+        )

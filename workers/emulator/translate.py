@@ -1,0 +1,140 @@
+"""Rewrites a GPU kernel's LLVM IR for the host, with a check before each access to memory."""
+
+import math
+import re
+from dataclasses import dataclass
+
+_SIZES = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
+_TYPE = r"<\d+ x \w+>|\w+"
+_ACCESS = re.compile(
+    rf"\s*(?:%\S+ = )?(load|store) (?:volatile )?({_TYPE}).*?, "
+    r"ptr addrspace\(([13])\) (.+?), align (\d+)"
+)
+_SHARED = re.compile(r"(@\S+) = .*addrspace\(3\) global (\[.*\]|\w+)")
+_INTRINSIC = re.compile(r"@llvm\.((?:nvvm|amdgcn)\.[\w.]+)")
+_DROPPED = re.compile(
+    r"\s*(target |attributes |fence |source_filename)|declare .*@llvm\.(nvvm|amdgcn)\."
+)
+_FOREIGN = re.compile(r" addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected")
+
+_DECLARATIONS = """
+@emu.args = external global i64
+@emu.group = external global i64
+@emu.grid = external global i64
+declare void @emu.touch_global(ptr, i64, i64, i64, i64)
+declare void @emu.touch_shared(ptr, i64, i64, i64, i64)
+declare void @emu.at_line(i64)
+declare void @emu.barrier()
+declare i32 @emu.lane()
+declare i32 @emu.exchange(i32, i32)
+declare i32 @emu.thread_id(i64)
+declare i32 @emu.read(ptr, i64)
+"""
+
+
+def _returns(call: str) -> tuple[str, str, str]:
+    return "i32", "", f"%r = call i32 @emu.{call}\nret i32 %r"
+
+
+def _butterfly(kind: str) -> tuple[str, str, str]:
+    body = f"""%word = bitcast {kind} %value to i32
+        %lane = call i32 @emu.lane()
+        %source = xor i32 %lane, %distance
+        %got = call i32 @emu.exchange(i32 %word, i32 %source)
+        %r = bitcast i32 %got to {kind}
+        ret {kind} %r"""
+    return kind, f"i32 %members, {kind} %value, i32 %distance, i32 %clamp", body
+
+
+# The result type, parameters and body of each intrinsic that the emulator has.
+_INTRINSICS = {
+    "nvvm.barrier.cta.sync.aligned.all": ("void", "i32 %id", "call void @emu.barrier()\nret void"),
+    "amdgcn.s.barrier": ("void", "", "call void @emu.barrier()\nret void"),
+    "nvvm.shfl.sync.bfly.i32": _butterfly("i32"),
+    "nvvm.shfl.sync.bfly.f32": _butterfly("float"),
+    "amdgcn.ds.bpermute": (
+        "i32",
+        "i32 %address, i32 %word",
+        """%source = lshr i32 %address, 2
+        %r = call i32 @emu.exchange(i32 %word, i32 %source)
+        ret i32 %r""",
+    ),
+} | {
+    f"{name}.{letter}": _returns(call.format(axis))
+    for axis, letter in enumerate("xyz")
+    for name, call in {
+        "nvvm.read.ptx.sreg.tid": "thread_id(i64 {})",
+        "nvvm.read.ptx.sreg.ctaid": "read(ptr @emu.group, i64 {})",
+        "nvvm.read.ptx.sreg.nctaid": "read(ptr @emu.grid, i64 {})",
+        "amdgcn.workitem.id": "thread_id(i64 {})",
+        "amdgcn.workgroup.id": "read(ptr @emu.group, i64 {})",
+    }.items()
+}
+
+
+class NotEmulated(Exception):
+    """The kernel uses something that the emulator does not have."""
+
+
+@dataclass(frozen=True)
+class Translation:
+    text: str  # defines `emu.kernel`, which takes its arguments from `emu.args`
+    lines: list[str]  # of the original, which faults refer to by position
+    shared_bytes: int
+
+
+def _size_of(kind: str) -> int:
+    element = re.findall(r"\w+", kind)[-1]
+    counts = map(int, re.findall(r"(\d+) x ", kind))
+    return math.prod(counts) * (_SIZES.get(element) or -(-int(element[1:]) // 8))
+
+
+def _entry(header: str) -> str:
+    name, parameters = re.findall(r"void (@\S+?)\((.*)\)", header)[0]
+    kinds = re.findall(r"(?:^|, )(ptr|i32|i64|float)\b", parameters)
+    loads = [
+        f"%a{i} = load {kind}, ptr getelementptr (i64, ptr @emu.args, i64 {i})"
+        for i, kind in enumerate(kinds)
+    ]
+    arguments = ", ".join(f"{kind} %a{i}" for i, kind in enumerate(kinds))
+    body = "\n".join([*loads, f"call void {name}({arguments})", "ret void"])
+    return f"define void @emu.kernel() {{\n{body}\n}}"
+
+
+def translate(text: str, shared_address: int) -> Translation:
+    """Shared variables are laid out from `shared_address`, with the dynamic one last."""
+    lines = ["", "", *text.splitlines()]  # The runtime gives the positions 0 and 1 other meanings.
+    places, used = {}, 0
+    variables = (found for line in lines if (found := _SHARED.match(line)))
+    for variable in sorted(variables, key=lambda found: _size_of(found[2]) == 0):
+        start = -(-used // 16) * 16
+        places[variable[1]] = f"inttoptr (i64 {shared_address + start} to ptr)"
+        used = start + _size_of(variable[2])
+
+    out, needed = [_DECLARATIONS], set()
+    for number, line in enumerate(lines):
+        if _DROPPED.match(line) or _SHARED.match(line):
+            continue
+        if access := _ACCESS.match(line):
+            action, kind, space, pointer, align = access.groups()
+            numbers = (_size_of(kind), align, int(action == "store"), number)
+            check = "touch_shared" if space == "3" else "touch_global"
+            out.append(
+                f"call void @emu.{check}(ptr {pointer}, {', '.join(f'i64 {n}' for n in numbers)})"
+            )
+        elif intrinsic := _INTRINSIC.search(line):
+            if intrinsic[1] not in _INTRINSICS:
+                raise NotEmulated(f"the emulator lacks llvm.{intrinsic[1]}")
+            needed.add(intrinsic[1])
+            out.append(f"call void @emu.at_line(i64 {number})")
+            line = _INTRINSIC.sub(r"@emu.\1", line)
+        elif re.search(r"\b(atomicrmw|cmpxchg|asm) ", line):
+            raise NotEmulated(f"the emulator cannot run: {line.strip()}")
+        out.append(line)
+    for name in sorted(needed):
+        result, parameters, body = _INTRINSICS[name]
+        out.append(f"define internal {result} @emu.{name}({parameters}) {{\n{body}\n}}")
+    out.append(_entry(next(line for line in lines if re.match(r"define .*_kernel void", line))))
+    whole = _FOREIGN.sub("", "\n".join(out))
+    whole = re.sub(r"@[\w.]+", lambda name: places.get(name[0], name[0]), whole)
+    return Translation(whole, lines, used)

@@ -1,0 +1,85 @@
+"""AMD devices, through hip-python."""
+
+import socket
+from collections.abc import Sequence
+
+import numpy as np
+from hip import hip
+
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
+from tilefarm.workers.device import Device, DeviceInfo
+from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
+
+
+def _text(field: bytes) -> str:
+    return bytes(field).partition(b"\0")[0].decode()
+
+
+def probe() -> list[DeviceInfo]:
+    unwrap(hip.hipInit, 0)
+    found = []
+    for ordinal in range(unwrap(hip.hipGetDeviceCount)):
+        properties = unwrap(hip.hipGetDeviceProperties, ordinal)
+        chip = _text(properties.gcnArchName).partition(":")[0]  # as in gfx942:sramecc+:xnack-
+        identity = "pci-" + _text(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
+        card = _text(properties.name) or chip
+        found.append(DeviceInfo(Target("hip", chip), card, socket.gethostname(), ordinal, identity))
+    return found
+
+
+class Hip(Driver):
+    def __init__(self, ordinal: int) -> None:
+        unwrap(hip.hipSetDevice, ordinal)
+        self.stream = unwrap(hip.hipStreamCreate)
+
+    def allocate(self, size: int) -> int:
+        return int(unwrap(hip.hipMalloc, size))
+
+    def free(self, address: int) -> None:
+        hip.hipFree(address)
+
+    def upload(self, address: int, data: np.ndarray) -> None:
+        unwrap(hip.hipMemcpyHtoD, address, data.ctypes.data, data.nbytes)
+
+    def download(self, data: np.ndarray, address: int) -> None:
+        unwrap(hip.hipMemcpyDtoH, data.ctypes.data, address, data.nbytes)
+
+    def clear(self, address: int, size: int) -> None:
+        unwrap(hip.hipMemsetD8Async, address, 0, size, self.stream)
+
+    def load(self, kernel: Kernel) -> tuple[Handle, Handle]:
+        module = unwrap(hip.hipModuleLoadData, kernel.image)
+        return module, unwrap(hip.hipModuleGetFunction, module, kernel.symbol.encode())
+
+    def unload(self, module: Handle) -> None:
+        hip.hipModuleUnload(module)
+
+    def launch(self, function: Handle, shape: Sequence[int], shared: int, arguments: int) -> None:
+        unwrap(hip.hipModuleLaunchKernel, function, *shape, shared, self.stream, arguments, None)
+
+    def event(self) -> Handle:
+        return unwrap(hip.hipEventCreateWithFlags, 0)
+
+    def record(self, event: Handle) -> None:
+        unwrap(hip.hipEventRecord, event, self.stream)
+
+    def elapsed_ms(self, start: Handle, stop: Handle) -> float:
+        return float(unwrap(hip.hipEventElapsedTime, start, stop))
+
+    def synchronize(self) -> None:
+        unwrap(hip.hipStreamSynchronize, self.stream)
+
+    def mapped_word(self) -> tuple[int, int]:
+        # Without the coherent flag, the device may keep reading the word from its cache.
+        flags = hip.hipHostMallocMapped | hip.hipHostMallocCoherent
+        host = int(unwrap(hip.hipHostMalloc, 8, flags))
+        return host, int(unwrap(hip.hipHostGetDevicePointer, host, 0))
+
+    def wait_for(self, address: int, value: int) -> None:
+        equal, every_bit = hip.hipStreamWaitValueEq, 0xFFFFFFFF
+        unwrap(hip.hipStreamWaitValue32, self.stream, address, value, equal, every_bit)
+
+
+def connect(info: DeviceInfo) -> Device:
+    return Gpu(Hip(info.ordinal_among(probe())))

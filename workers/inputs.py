@@ -1,0 +1,119 @@
+"""Inputs on which a wrong kernel gives a wrong answer."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tilefarm.codegen import dtypes
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import Expr, nodes
+
+SPECIALS = (math.nan, math.inf, -math.inf, 0.0)
+_POSITIVE = {"log": 0, "sqrt": 0, "rsqrt": 0, "powf": 0}
+_POSITIVE |= dict.fromkeys(["divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi"], 1)
+_POSITIVE |= {"ceildivui": 1, "fptoui": 0}
+
+
+def _buffers(node: Expr, through_sums: bool = True) -> Iterator[int]:
+    """The buffers whose values, not whose use as indices, `node` is computed from."""
+    stack, seen = [node], set()
+    while stack:
+        if (current := stack.pop()) not in seen:
+            seen.add(current)
+            if current.op == "load":
+                yield current.number
+            elif through_sums or not _is_sum_of_squares(current):
+                stack.extend(current.args)
+
+
+def _is_sum_of_squares(node: Expr) -> bool:
+    return node.op == "reduce" and node.args[1].op == "mulf" and len(set(node.args[1].args)) == 1
+
+
+class Inputs:
+    """Reads from the dispatch's body what each buffer must hold."""
+
+    def __init__(self, dispatch: Dispatch, launch: Launch) -> None:
+        self.dispatch, self.launch = dispatch, launch
+        self.below: dict[int, int] = {}  # Indices and shift counts stay in [0, below).
+        self.positive: set[int] = set()
+        self.pivots: dict[int, list[float]] = {}  # Values that the body compares with.
+        self.scale: dict[int, float] = {}
+        for node in dispatch.body:
+            self._learn(node)
+
+    def _learn(self, node: Expr) -> None:
+        if node.op in ("bounded", "shli", "shrsi", "shrui"):
+            indexes = node.op == "bounded"
+            limit = self.launch.value(node.args[1]) if indexes else dtypes.bits_of(node.dtype)
+            for buffer in _buffers(node.args[0 if indexes else 1]):
+                self.below[buffer] = min(limit, self.below.get(buffer, limit))
+        elif node.op in _POSITIVE:
+            self.positive.update(_buffers(node.args[_POSITIVE[node.op]], through_sums=False))
+        elif node.op in (
+            "cmpi",
+            "cmpf",
+            "maxsi",
+            "minsi",
+            "maxui",
+            "minui",
+            "maximumf",
+            "minimumf",
+        ):
+            for side, other in (node.args, node.args[::-1]):
+                for buffer in _buffers(side):
+                    self.pivots.setdefault(buffer, []).extend(self._pivots(other))
+        elif node.op == "reduce" and node.attr == "addf" and node.args[1].op == "mulf":
+            # Keep the sum near 1, where an activation after it still tells values apart.
+            terms = max(1, self.launch.value(node.args[0].extent))
+            self.scale |= dict.fromkeys(_buffers(node), terms**-0.25)
+
+    def _pivots(self, other: Expr) -> list[float]:
+        if other.op == "const":
+            return [x for x in [other.attr] if isinstance(x, int | float) and abs(x) < 2**62]
+        if other.uniform and not any(dtypes.is_float(n.dtype) for n in nodes(other)):
+            return [self.launch.value(other)]
+        return [0, 1]  # Two buffers are equal only where both hold the same few values.
+
+    def generate(self, buffer: int, special: bool) -> np.ndarray:
+        """With `special`, a few floats are NaN, infinite or zero."""
+        described = self.dispatch.buffers[buffer]
+        rng = np.random.default_rng([buffer, special])
+        length, kind = self.launch.value(described.length), dtypes.NUMPY[described.dtype]
+        floating = dtypes.is_float(described.dtype)
+        if buffer in self.below:
+            top = (
+                self.below[buffer]
+                if floating
+                else min(self.below[buffer], 2 ** (8 * kind.itemsize - 1))
+            )
+            return rng.integers(0, max(1, top), length).astype(kind)
+        data: np.ndarray
+        if floating:
+            data = rng.standard_normal(length, np.float32) * self.scale.get(buffer, 1)
+        else:
+            data = self._integers(rng, length, described.dtype)
+        if pivots := self.pivots.get(buffer):
+            # A quarter each: on a pivot, and to either side of one.
+            where = rng.random(length, np.float32) < 0.5
+            count = int(where.sum())
+            nudge = rng.choice([-1, 0, 0, 1], count) * (rng.random(count) if floating else 1)
+            data[where] = (rng.choice(pivots, count) + nudge).astype(data.dtype)
+        if buffer in self.positive:
+            data = np.abs(data) + 0.125 if floating else data & np.iinfo(kind).max | 1
+        if special and floating:
+            count = min(len(SPECIALS), length // 8)
+            data[rng.integers(0, max(1, length), count)] = rng.permutation(SPECIALS)[:count]
+        return data.astype(kind)
+
+    def _integers(self, rng: np.random.Generator, length: int, dtype: str) -> np.ndarray:
+        """Of every magnitude, some with their low half zero, unless they become floats."""
+        bits = dtypes.bits_of(dtype)
+        if any(node.op in ("sitofp", "uitofp") for node in self.dispatch.body):
+            bits = min(bits, 8)
+        if bits == 1:
+            return rng.integers(0, 2, length)
+        data = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), length)
+        shift = rng.integers(0, bits, length, np.int8)
+        return np.where(shift % 4 == 1, data << shift, data >> shift) if bits > 8 else data

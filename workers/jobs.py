@@ -1,0 +1,115 @@
+"""The jobs that child processes run for a sweep."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.workers import child, emulator, timing
+from tilefarm.workers.case import Case, Tolerance, WrongResult, cases
+from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, module_for
+
+PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a kernel is checked and timed on."""
+
+    dispatch: Dispatch
+    launch: Launch
+    cold: bool = False
+    tolerance: Tolerance | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    message: str = ""
+    samples_us: Sequence[float] = ()
+    stopped_early: bool = False
+    device: str = ""
+
+
+def probe(kinds: Sequence[str] = KINDS) -> tuple[list[DeviceInfo], dict[str, str]]:
+    """This machine's devices, and for each kind that it has none of, the reason."""
+    devices, reasons = [], {}
+    for kind in kinds:
+        try:
+            devices += module_for(kind).probe()
+        except (ImportError, child.JobFailed) as error:
+            reasons[kind] = str(error)
+    return devices, reasons
+
+
+@functools.cache
+def connect(info: DeviceInfo) -> Device:
+    return module_for(info.target.kind).connect(info)
+
+
+def _prepared(problem: Problem, seconds: float) -> list[Case]:
+    child.allow(PREPARE_SECONDS)
+    found = cases(problem.dispatch, problem.launch)
+    child.allow(seconds)
+    return found
+
+
+def _checked_timer(
+    device: Device, kernel: Kernel, problem: Problem, seconds: float
+) -> timing.Timer:
+    for case in reversed(_prepared(problem, seconds)):  # The ordinary inputs stay for the timing.
+        loaded = device.load(kernel, case)
+        case.check(loaded.run(), problem.tolerance)
+
+    def timer(launches: int) -> float:
+        child.allow(seconds)
+        return loaded.time(launches, problem.cold)
+
+    return timer
+
+
+def _batch(device: Device, problem: Problem) -> int:
+    return 1 if problem.cold else device.most_launches
+
+
+def measure(
+    kernel: Kernel, problem: Problem, best_us: float | None, seconds: float, info: DeviceInfo
+) -> Outcome:
+    """Check a kernel, then time it. The check, and then each sample, may take `seconds`."""
+    child.allow(PREPARE_SECONDS)
+    device = connect(info)
+    try:
+        timer = _checked_timer(device, kernel, problem, seconds)
+    except WrongResult as error:
+        return Outcome("wrong_result", str(error), device=info.name)
+    except LaunchRefused as error:
+        return Outcome("invalid", str(error), device=info.name)
+    samples, early = timing.screen(timer, _batch(device, problem), best_us)
+    message = "timing stopped early: far slower than the best" if early else ""
+    return Outcome("ok", message, samples, early, info.name)
+
+
+def emulate(kernel: Kernel, problem: Problem, seconds: float) -> Outcome:
+    try:
+        ran, groups = emulator.check(kernel, _prepared(problem, seconds), problem.tolerance)
+    except WrongResult as error:
+        return Outcome("wrong_result", str(error), device="emulator")
+    return Outcome("untimed", f"emulated {ran} of {groups} workgroups", device="emulator")
+
+
+def contest(
+    kernels: Sequence[Kernel], problem: Problem, seconds: float, info: DeviceInfo
+) -> list[Outcome]:
+    """Check the kernels again, and time those that pass against each other."""
+    child.allow(PREPARE_SECONDS)
+    device, timers, outcomes = connect(info), {}, {}
+    for i, kernel in enumerate(kernels):
+        try:
+            timers[i] = _checked_timer(device, kernel, problem, seconds)
+        except (WrongResult, LaunchRefused) as error:
+            outcomes[i] = Outcome("wrong_result", str(error), device=info.name)
+    samples = timing.interleave(list(timers.values()), _batch(device, problem))
+    for i, taken in zip(timers, samples, strict=True):
+        outcomes[i] = Outcome("ok", samples_us=taken, device=info.name)
+    return [outcomes[i] for i in range(len(kernels))]

@@ -1,0 +1,33 @@
+"""Locks between all of tilefarm's processes on one machine, whichever sweep they serve."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+
+@contextlib.contextmanager
+def _held(name: str, mode: int) -> Iterator[None]:
+    path = Path(tempfile.gettempdir(), f"tilefarm-{quote(name, safe='')}.lock")
+    # Linux refuses O_CREAT on another user's file in /tmp, even if it exists.
+    with contextlib.suppress(FileExistsError):
+        path.touch(0o644, exist_ok=False)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def hold(identity: str, exclusive: bool) -> Iterator[None]:
+    """Use a device. Timing needs it alone; compilers share the device `cpu`."""
+    with contextlib.ExitStack() as stack:
+        # Whoever waits holds the door, so a stream of compilers cannot keep a timing out.
+        with _held(f"{identity}-door", fcntl.LOCK_EX):
+            stack.enter_context(_held(identity, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH))
+        yield

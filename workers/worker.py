@@ -1,0 +1,22 @@
+"""One place in the farm: a device, or a core that compiles. On a cluster it is a Ray actor."""
+
+from tilefarm.errors import TilefarmError
+from tilefarm.workers import locks
+from tilefarm.workers.child import Child
+
+
+class Worker:
+    def __init__(self, device: str | None) -> None:
+        """`device` is the identity of the device that this worker times on, if any."""
+        self._device, self._child = device, Child()
+
+    def run(self, job: bytes, seconds: float) -> bytes | TilefarmError:
+        """The time spent waiting for the lock does not count toward `seconds`."""
+        with locks.hold(self._device or "cpu", exclusive=self._device is not None):
+            try:
+                return self._child.run(job, seconds)
+            except TilefarmError as error:
+                return error
+
+    def close(self) -> None:
+        self._child.close()
