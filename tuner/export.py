@@ -4,7 +4,7 @@ import dataclasses
 import io
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -160,7 +160,8 @@ def _prove(
                 )
                 result.comparisons[size.label] = farm.call(Job(job, RUN_SECONDS, devices[0].card))
             result = dataclasses.replace(result, proof="ran")
-            _check_speed(subject, result, strict)
+            weights = [size.weight for size in subject.sizes]
+            result.notes.extend(slowdowns(result.comparisons, weights, strict))
 
     for name, trial in trials.items():
         facts = {"trial": trial.trial, "config": trial.config, "timed": trial.status == "ok"}
@@ -173,23 +174,25 @@ def _prove(
     return result
 
 
-def _check_speed(subject: Subject, result: Exported, strict: bool) -> None:
-    weights = [size.weight for size in subject.sizes]
-    for per_size in zip(*result.comparisons.values(), strict=True):
+def slowdowns(
+    comparisons: Mapping[str, Sequence[vmfb.Comparison]], weights: Sequence[float], strict: bool
+) -> list[str]:
+    """A note for each size that got slower. If `strict`, raise if the weighted sizes did."""
+    notes = []
+    for per_size in zip(*comparisons.values(), strict=True):
+        driver = per_size[0].driver
+        gains = dict(zip(comparisons, (each.speedup for each in per_size), strict=True))
         before = np.dot(weights, [each.untuned_us for each in per_size])
         at_best = np.dot(weights, [each.untuned_us / each.speedup.high for each in per_size])
-        driver = per_size[0].driver
-        gains = dict(zip(result.comparisons, (each.speedup for each in per_size), strict=True))
         if strict and before / at_best < SLOWER:
+            figures = "; ".join(f"{size}: {gain}" for size, gain in gains.items())
             raise TilefarmError(
-                f"under {driver} the tuned program is slower than the untuned one "
-                f"({'; '.join(f'{size}: {gain}' for size, gain in gains.items())}), so it was not "
-                "exported. To export kernels regardless, name them with --trial."
+                f"under {driver} the tuned program is slower than the untuned one ({figures}), "
+                "so it was not exported. To export kernels regardless, name them with --trial."
             )
-        slower = {size: gain for size, gain in gains.items() if gain.high < SLOWER}
-        result.notes.extend(
-            f"the program is slower at {s} under {driver}: {g}" for s, g in slower.items()
-        )
+        slower = ((size, gain) for size, gain in gains.items() if gain.high < SLOWER)
+        notes += [f"the program is slower at {size} under {driver}: {g}" for size, g in slower]
+    return notes
 
 
 def _input(value: Value) -> vmfb.Input | vmfb.Generated:

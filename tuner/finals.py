@@ -7,7 +7,7 @@ from tilefarm.codegen.space import key_of
 from tilefarm.results.store import Final, Trial
 from tilefarm.workers import timing
 
-FINALISTS = 4
+FINALISTS = 6
 TIE = 1.03  # However noisy the times, a finalist this much slower than the fastest is not tied.
 
 

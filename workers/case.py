@@ -1,7 +1,7 @@
 """A test of one dispatch at one size: its memory before a launch, and the check after it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,9 @@ from tilefarm.workers.inputs import Inputs
 from tilefarm.workers.reference import Expected, Reference
 
 GUARD_BYTES = 4096
-GUARD = np.uint16(0xFFFB)  # Repeated, it is a NaN in every float type.
+# Repeated, each is a NaN in every float type. Bindings get different ones, or a NaN read past the
+# end of an input could be written past the end of an output unnoticed.
+GUARDS = np.arange(0xFFC1, 0xFFFF, dtype=np.uint16)
 MAX_BYTES = 4 << 30  # of one dispatch's buffers; checking them takes several times as much
 
 
@@ -60,7 +62,10 @@ class Case:
     Byte 0 of binding `i` is at position `origins[i]` of its image, which may be outside it.
     """
 
-    def __init__(self, dispatch: Dispatch, launch: Launch, special: bool = False) -> None:
+    def __init__(
+        self, dispatch: Dispatch, launch: Launch, fill: Callable[[int], np.ndarray]
+    ) -> None:
+        """`fill` gives the contents of each buffer that the dispatch reads."""
         self.dispatch, self.launch, self.regions = dispatch, launch, regions(dispatch, launch)
         self.images: list[np.ndarray] = []
         self.origins: list[int] = []
@@ -69,12 +74,12 @@ class Case:
             start = min((region.start for region in mine), default=0) // 256 * 256
             end = max((region.start + region.size for region in mine), default=0)
             size = -(-(end - start) // 64) * 64 + 2 * GUARD_BYTES
-            self.images.append(np.full(size // 2, GUARD).view(np.uint8))
+            self.images.append(np.full(size // 2, GUARDS[binding % len(GUARDS)]).view(np.uint8))
             self.origins.append(GUARD_BYTES - start)
 
-        inputs, read = Inputs(dispatch, launch), {load.number for load in dispatch.loads}
+        read = {load.number for load in dispatch.loads}
         for buffer in sorted(read):
-            self.view(self.images, buffer)[:] = inputs.generate(buffer, special)
+            self.view(self.images, buffer)[:] = fill(buffer)
         buffers = {buffer: self.view(self.images, buffer) for buffer in read}
         try:
             self.expected = Reference(dispatch, launch, buffers).outputs()
@@ -157,4 +162,6 @@ def _agrees(got: np.ndarray, part: Expected, tolerance: Tolerance | None) -> np.
 def cases(dispatch: Dispatch, launch: Launch) -> list[Case]:
     """Ordinary inputs and then, if any are floats, inputs with NaN and infinity among them."""
     floats = any(dtypes.is_float(load.dtype) for load in dispatch.loads)
-    return [Case(dispatch, launch, special) for special in (False, True)[: 1 + floats]]
+    inputs = Inputs(dispatch, launch)
+    fills = (functools.partial(inputs.generate, special=special) for special in (False, True))
+    return [Case(dispatch, launch, fill) for fill in list(fills)[: 1 + floats]]

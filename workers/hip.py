@@ -12,18 +12,14 @@ from tilefarm.workers.device import Device, DeviceInfo
 from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
 
 
-def _text(field: bytes) -> str:
-    return bytes(field).partition(b"\0")[0].decode()
-
-
 def probe() -> list[DeviceInfo]:
     unwrap(hip.hipInit, 0)
     found = []
     for ordinal in range(unwrap(hip.hipGetDeviceCount)):
         properties = unwrap(hip.hipGetDeviceProperties, ordinal)
-        chip = _text(properties.gcnArchName).partition(":")[0]  # as in gfx942:sramecc+:xnack-
-        identity = "pci-" + _text(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
-        card = _text(properties.name) or chip
+        chip = properties.gcnArchName.partition(":")[0]  # as in gfx942:sramecc+:xnack-
+        identity = "pci-" + str(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
+        card = properties.name or chip
         found.append(DeviceInfo(Target("hip", chip), card, socket.gethostname(), ordinal, identity))
     return found
 

@@ -101,7 +101,8 @@ class Inputs:
             nudge = rng.choice([-1, 0, 0, 1], count) * (rng.random(count) if floating else 1)
             data[where] = (rng.choice(pivots, count) + nudge).astype(data.dtype)
         if buffer in self.positive:
-            data = np.abs(data) + 0.125 if floating else data & np.iinfo(kind).max | 1
+            top = 2 ** (dtypes.bits_of(described.dtype) - 1) - 1
+            data = np.abs(data) + 0.125 if floating else np.bitwise_and(data, top) | 1
         if special and floating:
             count = min(len(SPECIALS), length // 8)
             data[rng.integers(0, max(1, length), count)] = rng.permutation(SPECIALS)[:count]

@@ -38,7 +38,7 @@ def probe(kinds: Sequence[str] = KINDS) -> tuple[list[DeviceInfo], dict[str, str
     for kind in kinds:
         try:
             devices += module_for(kind).probe()
-        except (ImportError, child.JobFailed) as error:
+        except Exception as error:  # One vendor's trouble must not hide the other devices.
             reasons[kind] = str(error)
     return devices, reasons
 

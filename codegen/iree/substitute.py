@@ -16,7 +16,7 @@ from tilefarm.codegen.targets import Target
 _EXECUTABLE = """\
 hal.executable public {executable} {{
   hal.executable.variant public {variant} target({target})
-      objects([#hal.executable.object<{{path = {path}}}>]) {{
+      objects([#hal.executable.object<{{path = {path}{data}}}>]) {{
     hal.executable.export public {name} ordinal(0) layout({layout})
         count({parameters}) -> (index, index, index) {{
 {count}
@@ -43,7 +43,7 @@ _WRAPPER = """
 class Substitution:
     entry: Entry
     files: dict[str, bytes]
-    object: str  # the file that holds the kernel
+    object: str  # the file that holds a GPU kernel
     flag: str  # Its file is found through --iree-hal-executable-object-search-path.
 
 
@@ -56,16 +56,21 @@ def substitution(site: Site, kernel: Kernel, target: Target) -> Substitution:
         size = ", ".join(f"{n} : index" for n in kernel.geometry.workgroup_size)
         rest = f" <workgroup_size = [{size}], subgroup_size = {kernel.geometry.subgroup_size}>"
         count, phase = entry.count("hal.return"), "source"
+        data, files = "", {path: kernel.binary}
     else:
         workload = ", ".join(f"%arg{i + 1}" for i in range(shell.workloads))
         count = f"%x, %y, %z = iree_tensor_ext.dispatch.workgroup_count_from_slice({workload})\n"
         count += "hal.return %x, %y, %z : index, index, index"
         rest, phase = _wrapper(site, kernel, entry), "configuration"
+        # Inline, because IREE puts an object file's path into a shell command, unquoted.
+        data = f', data = dense<"0x{kernel.binary.hex()}"> : vector<{len(kernel.binary)}xi8>'
+        files = {}
     text = _EXECUTABLE.format(
         executable=reference(shell.executable),
         variant=reference(shell.variant),
         target=shell.target.removeprefix("#hal.executable.target"),
         path=quoted(path),
+        data=data,
         name=reference(site.name),
         layout=shell.layout,
         parameters=entry.parameters,
@@ -73,7 +78,7 @@ def substitution(site: Site, kernel: Kernel, target: Target) -> Substitution:
         rest=rest,
     )
     flag = f"--iree-hal-substitute-executable-{phase}={shell.executable}={stem}.mlir"
-    return Substitution(entry, {f"{stem}.mlir": text.encode(), path: kernel.binary}, path, flag)
+    return Substitution(entry, {f"{stem}.mlir": text.encode(), **files}, path, flag)
 
 
 def _wrapper(site: Site, kernel: Kernel, entry: Entry) -> str:

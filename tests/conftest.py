@@ -1,0 +1,68 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+FAKE_GPU = str(Path(__file__).parent / "fake_gpu")
+
+
+@pytest.fixture
+def fake_gpus(monkeypatch):
+    """Worker processes that start from now on see one fake NVIDIA card and one fake AMD card."""
+    pytest.importorskip("hip")
+    monkeypatch.syspath_prepend(FAKE_GPU)
+    monkeypatch.setenv("PYTHONPATH", FAKE_GPU, prepend=os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def tune(tmp_path_factory):
+    """Runs a sweep over some MLIR with local workers, which start faster than Ray."""
+    from tilefarm.tuner import api
+    from tilefarm.tuner.farm import LocalFarm
+
+    def run(text, folder=None, **sweep):
+        folder = folder or tmp_path_factory.mktemp("sweep")
+        (folder / "model.mlir").write_text(text)
+        sweep = {"input": folder / "model.mlir", "targets": ["cpu"], **sweep}
+        with LocalFarm() as farm:
+            return api.run_on(farm, sweep, folder / "run", None, False)
+
+    return run
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """Runs a shell script in a network namespace that has only loopback. Every Ray starts here."""
+    ip = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
+    if not ip or not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("cannot make a network namespace")
+    home = tmp_path / "home"
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # Stops Ray's cloud probe, if it ran.
+
+    def run(script, **variables):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        return subprocess.run(
+            [*unshare, "bash", "-ec", f"{ip} link set lo up\n{script}"],
+            cwd=tmp_path,
+            env={**os.environ, "HOME": str(home), "PATH": path, **variables},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+
+    return run

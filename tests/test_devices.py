@@ -1,0 +1,110 @@
+"""The contract that every device passes. It needs no IREE, so it runs on a bare GPU machine."""
+
+import dataclasses
+import pickle
+from functools import partial
+
+import pytest
+import support
+
+from tilefarm.codegen import expr, native
+from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
+from tilefarm.codegen.expr import Expr, const
+from tilefarm.workers import jobs
+from tilefarm.workers.child import Child, JobFailed
+
+N, K = 72, 96
+
+
+def matmul(shift=0, scale=1.0):
+    """Rows and the output's offset arrive as constants. `shift` moves the output by elements."""
+    rows, offset = (expr.cast("extui", Expr("constant", "i32", attr=i), "i64") for i in (0, 1))
+    rows = Expr("workload", "i64", [rows], 0)
+    m, n, k = expr.loop(0, rows), expr.loop(1, const(N)), expr.loop(2, const(K))
+    a, b = (Expr("load", "f16", [index], i) for i, index in enumerate([m * K + k, k * N + n]))
+    total = Expr(
+        "reduce", "f32", [k, expr.cast("extf", a, "f32") * expr.cast("extf", b, "f32")], "addf"
+    )
+    buffers = (
+        Buffer(0, const(0), rows * K, "f16", 64),
+        Buffer(1, const(0), const(K * N), "f16", 64),
+        Buffer(2, offset, rows * N, "f32", 64),
+    )
+    return Dispatch("mat$mul", 3, 2, buffers, (m, n), (Store(2, m * N + n + shift, total * scale),))
+
+
+def problem(rows=37, cold=False):
+    return jobs.Problem(matmul(), Launch((rows, 8192), (rows,)), cold)
+
+
+class Bench:
+    def __init__(self, kind):
+        self.child = Child()
+        devices, reasons = self.call(partial(jobs.probe, [kind]))
+        self.info, self.reason = next(iter(devices), None), reasons.get(kind, "none found")
+
+    def call(self, job):
+        return pickle.loads(self.child.run(pickle.dumps(job), 300))
+
+    def kernels(self, dispatch, count=1):
+        configs = support.configs(dispatch, self.info.target.name, problem().launch, count)
+        return [native.build(dispatch, self.info.target, config) for config in configs]
+
+    def measure(self, kernel, on=None):
+        return self.call(partial(jobs.measure, kernel, on or problem(), None, 60, self.info))
+
+
+REAL = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "hip")]
+
+
+@pytest.fixture(params=["cpu", "fake cuda", "fake hip", *REAL])
+def bench(request):
+    fake, _, kind = request.param.rpartition(" ")
+    if fake:
+        request.getfixturevalue("fake_gpus")
+    made = Bench(kind)
+    request.addfinalizer(made.child.close)
+    if made.info is None and not fake:
+        pytest.skip(f"no {kind} device: {made.reason}")
+    assert made.info, made.reason
+    return made
+
+
+def test_right_kernels_pass_and_wrong_ones_do_not(bench):
+    right = bench.kernels(matmul(), 4)
+    for kernel in right:
+        outcome = bench.measure(kernel)
+        assert (outcome.status, outcome.device) == ("ok", bench.info.name), outcome.message
+        assert min(outcome.samples_us) > 0
+    assert bench.measure(right[0], problem(rows=0)).status == "ok"
+    assert bench.measure(right[0], problem(cold=True)).status == "ok"
+
+    (wrong,) = bench.kernels(matmul(scale=1.01))
+    assert "elements are wrong" in bench.measure(wrong).message
+    counts = (const(1), const(1), const(1))
+    short = dataclasses.replace(
+        right[0], geometry=dataclasses.replace(right[0].geometry, count=counts)
+    )
+    assert "never written" in bench.measure(short, problem(rows=600)).message
+
+    outcomes = bench.call(
+        partial(jobs.contest, [right[0], wrong, right[1]], problem(), 60, bench.info)
+    )
+    assert [outcome.status for outcome in outcomes] == ["ok", "wrong_result", "ok"]
+    assert len(outcomes[0].samples_us) == len(outcomes[2].samples_us) >= 16
+
+
+def test_a_fault_costs_one_kernel(bench):
+    with pytest.raises(JobFailed, match=r"(?i)illegal_?address|SIG(SEGV|ABRT)"):
+        bench.measure(*bench.kernels(matmul(shift=1 << 42)))
+    assert bench.measure(*bench.kernels(matmul())).status == "ok"
+
+
+@pytest.mark.parametrize("bench", ["fake cuda", "fake hip"], indirect=True)
+def test_launch_cost_is_kept_out_and_a_cold_cache_is_cold(bench):
+    import fake_driver
+
+    (kernel,) = bench.kernels(matmul())
+    for cold, factor in ((False, 1), (True, fake_driver.COLD_FACTOR)):
+        samples = bench.measure(kernel, problem(cold=cold)).samples_us
+        assert samples == pytest.approx([factor * fake_driver.scripted_us(kernel)] * len(samples))

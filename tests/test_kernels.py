@@ -1,0 +1,208 @@
+"""The templates, on all three lowerings, against the reference; and the reference against IREE."""
+
+import mmap
+import re
+
+import numpy as np
+import programs
+import pytest
+import support
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tilefarm.codegen import native, targets
+from tilefarm.codegen.iree import calls
+from tilefarm.workers import case
+from tilefarm.workers.emulator.machine import Emulator, Span
+
+MATH = """
+    %e = math.exp %a : f32
+    %t = math.tanh %e : f32
+    %f = math.erf %a : f32
+    %l = math.log %b : f32
+    %q = math.rsqrt %b : f32
+    %x = arith.addf %t, %f : f32
+    %y = arith.mulf %l, %q : f32
+    %c = arith.cmpf olt, %a, %y : f32
+    %r = arith.select %c, %x, %y : f32"""
+INTEGERS = """
+    %w = arith.extsi %b : i16 to i32
+    %q = arith.floordivsi %a, %w : i32
+    %m = arith.remui %a, %w : i32
+    %x = arith.xori %q, %m : i32
+    %u = arith.maxui %x, %a : i32
+    %r = arith.trunci %u : i32 to i8"""
+CASTS = """
+    %w = arith.extf %a : bf16 to f32
+    %s = arith.sitofp %b : i8 to f32
+    %p = arith.mulf %w, %s : f32
+    %r = arith.truncf %p : f32 to f16"""
+PROGRAMS = {
+    "matmul": programs.matmul(37, 50, 70),
+    "matmul_f16": programs.matmul("?", 72, 96, "f16"),
+    "matmul_dynamic": programs.matmul("?", "?", "?"),
+    "matmul_bf16_bt": programs.matmul(19, 40, 67, "bf16", b="nk"),
+    "batch_matmul_at": programs.matmul(20, 33, 18, a="km", batch=3),
+    "matmul_i8": programs.matmul(17, 48, 40, "i8", "i32"),
+    "matmul_f16_sums": programs.matmul(16, 32, 200, "f16", "f16"),
+    "matvec": programs.matmul(45, 1, 130, b="k"),
+    "vecmat": programs.matmul(1, 45, 130, a="k"),
+    "in_place": programs.accumulate("?", 24, 33),
+    "offsets": programs.chain("?", 64),
+    "transpose": programs.transpose(45, "?"),
+    "two_outputs": programs.two_outputs("?", 24),
+    "gather": programs.gather("?", 40),
+    "index": programs.index_arithmetic("?"),
+    "math": programs.elementwise(["?"], MATH, ("f32", "f32")),
+    "integers": programs.elementwise([9, "?"], INTEGERS, ("i32", "i16"), "i8", ("ij", "j")),
+    "casts": programs.elementwise(["?"], CASTS, ("bf16", "i8"), "f16"),
+    "inner_sum": programs.reduction(21, "?"),
+    "outer_sum": programs.reduction("?", 40, keep="n"),
+    "maximum": programs.reduction(5, "?", "maximumf", "f16", "0xFC00"),
+    "total_minimum": programs.reduction(30, 50, "minsi", "i64", "5", keep=""),
+    "softmax": programs.softmax("?", 100),
+    "outer_softmax": programs.softmax(30, 24, axis=0),
+    "layer_norm": programs.layer_norm(13, 96),
+}
+
+
+def sites(name):
+    """IREE cuts these programs alike for every target, so the CPU's dispatches serve for all."""
+    return support.extract(PROGRAMS[name]).sites
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_reference_agrees_with_irees_kernel(name):
+    program = support.extract(PROGRAMS[name])
+    for site in program.sites:
+        kernel = calls.baseline(site, program.target, program.flags)
+        assert case.cases(site.dispatch, support.launch_of(site))[0].expected
+        support.check(kernel, site.dispatch, support.launch_of(site), "cpu")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("target", support.TARGETS)
+def test_each_template_is_right(name, target):
+    for site in sites(name):
+        launch = support.launch_of(site, call=len(site.calls) // 2)
+        templates = native.templates(site.dispatch, support.target(target))
+        for template in (t.name for t in templates):
+            (config,) = support.configs(site.dispatch, target, launch, 1, template=[template])
+            kernel = native.build(site.dispatch, support.target(target), config)
+            support.check(kernel, site.dispatch, launch, target)
+
+
+@settings(max_examples=120)
+@given(
+    name=st.sampled_from(sorted(PROGRAMS)),
+    target=st.sampled_from(support.TARGETS),
+    size=st.sampled_from([0, 1, 2]) | st.integers(3, 140),
+    divisor=st.sampled_from([1, 3, -5, 1000, -(2**63), 2**63 - 1]),
+    seed=st.integers(0, 1000),
+)
+def test_any_config_is_right_at_any_size(name, target, size, divisor, seed):
+    site = sites(name)[-1]
+    # The config is drawn for another size, as an export's is.
+    (config,) = support.configs(site.dispatch, target, support.launch_of(site, 100), 1, seed)
+    launch = support.launch_of(site, size, (divisor,) * 2, seed % len(site.calls))
+    kernel = native.build(site.dispatch, support.target(target), config)
+    support.check(kernel, site.dispatch, launch, target)
+
+
+@pytest.mark.parametrize("strategy", ["shuffle", "tree", "serial"])
+@pytest.mark.parametrize("target", support.GPU_TARGETS)
+@pytest.mark.parametrize("name", ["matmul_f16", "softmax"])
+def test_each_subgroup_reduction(name, target, strategy):
+    (site,) = sites(name)
+    launch, team = support.launch_of(site, 5), {"lanes": [8], "subgroups": [2]}
+    (config,) = support.configs(
+        site.dispatch, target, launch, 1, template=["reduce"], reduction=[strategy], **team
+    )
+    kernel = native.build(site.dispatch, support.target(target), config)
+    assert bool(re.search(r"shfl\.sync|ds_bpermute|ds_swizzle|_dpp", kernel.asm)) == (
+        strategy == "shuffle"
+    )
+    assert kernel.resources["shared_bytes"] > 0 < kernel.resources["registers"]
+    support.check(kernel, site.dispatch, launch, target)
+
+
+@pytest.mark.parametrize(
+    "function", ["exp", "log", "tanh", "erf", "sqrt", "rsqrt", "round", "powf"]
+)
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_functions_over_their_whole_range(function, target):
+    arity = 1 + (function == "powf")
+    body = f"%r = math.{function} {', '.join(['%a', '%b'][:arity])} : f32"
+    (site,) = support.extract(programs.elementwise(["?"], body, ["f32"] * arity)).sites
+    ramp = np.geomspace(1e-30, 1e30, 301)
+    values = np.array(
+        [*ramp, *-ramp, *np.linspace(-90, 90, 721), 0, 1, -1, np.inf, -np.inf, np.nan]
+    )
+    exponents = np.array([0, 0.5, 1, 2, 3, -1, -2.5, np.inf, -np.inf, np.nan])
+    data = np.meshgrid(values, exponents) if arity == 2 else [values]
+    launch = support.launch_of(site, data[0].size)
+    example = case.Case(
+        site.dispatch, launch, lambda i: data[site.dispatch.buffers[i].binding].ravel()
+    )
+    (config,) = support.configs(site.dispatch, target, launch, 1, vector_width=[4])
+    support.check_case(native.build(site.dispatch, support.target(target), config), example, target)
+
+
+@pytest.mark.parametrize("name", [n for n in targets.NAMES if n != "cpu"])
+def test_every_chip_compiles(name):
+    (site,) = sites("softmax")
+    launch = support.launch_of(site)
+    config = native.space(site.dispatch, targets.gpu(name), launch).starts()[0]
+    kernel = native.build(site.dispatch, targets.gpu(name), config)
+    assert kernel.image.startswith(b"\x7fELF")
+    support.check(kernel, site.dispatch, launch, name)
+
+
+@pytest.mark.parametrize("target", support.GPU_TARGETS)
+def test_configs_that_break_the_chips_limits_are_not_proposed(target):
+    (site,) = sites("matmul")
+    launch = support.launch_of(site)
+    assert support.configs(site.dispatch, target, launch, 1, workgroup_size=[48, 2048]) == []
+    assert (
+        support.configs(site.dispatch, target, launch, 1, template=["staged"], block_k=[4096]) == []
+    )
+
+
+def lazy(size, dtype):
+    """Zeros that take no memory until they are touched."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    return np.frombuffer(mmap.mmap(-1, size * np.dtype(dtype).itemsize, flags), dtype)
+
+
+@pytest.mark.parametrize("target", support.TARGETS)
+@pytest.mark.parametrize("name", ["nonzero", "sum", "matmul"])
+def test_indexing_past_two_to_the_31_elements(name, target):
+    text, rows, width, outputs, kinds = {
+        "nonzero": (support.example("nonzero"), 2**31 + 1001, 1, 1, (np.int64, np.int8)),
+        "sum": (programs.reduction("?", 64), 2**25 + 37, 64, 1, (np.float32, np.float32)),
+        "matmul": (
+            programs.matmul("?", 64, 64, "i8", "i32"),
+            2**25 + 37,
+            64,
+            64,
+            (np.int8, np.int32),
+        ),
+    }[name]
+    (site,) = support.extract(text).sites
+    launch = support.launch_of(site, rows)
+    config = native.space(site.dispatch, support.target(target), launch).starts()[0]
+    kernel = native.build(site.dispatch, support.target(target), config)
+    x, y = lazy(rows * width, kinds[0]), lazy(rows * outputs, kinds[1])
+    x[-width:] = 1
+    arrays = [x, np.ones(64 * 64, np.int8), y] if name == "matmul" else [x, y]
+    arguments = [*(array.ctypes.data for array in arrays), *launch.constants]
+    grid = kernel.geometry.grid(launch)
+    last = range(grid[0] - 8, grid[0])
+    if target == "cpu":
+        support.call_workgroups(kernel, arguments, last)
+    else:
+        spans = [Span(array.ctypes.data, array.nbytes, array is y) for array in arrays]
+        emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size)
+        emulator.launch(grid, kernel.geometry.workgroup_size, arguments, spans, last)
+    assert y[-1] == width
+    assert y[-outputs - 1] == 0

@@ -1,0 +1,123 @@
+"""Whole sweeps, with local workers."""
+
+import contextlib
+import json
+import sqlite3
+
+import optuna
+import pandas as pd
+import programs
+import pytest
+
+import tilefarm
+from tilefarm.results.store import Store
+
+MATMUL = programs.matmul("?", 64, 48)
+SIZES = [{"D": 2}, {"D": 33}]
+
+
+def test_a_sweep_is_stored_and_resumed(tune, tmp_path):
+    run = tune(MATMUL, tmp_path, sizes=SIZES, budget={"trials": 3})
+    first, best = run.trials(), run.best()
+    assert list(first.trial) == [1, 2, 3, 4, 5, 6]
+    assert set(first.status) == {"ok"}
+    assert first.groupby("size").baseline.sum().to_dict() == {"D=2": 1, "D=33": 1}
+    assert list(first[first.baseline].generator) == ["iree", "iree"]
+    assert first.param_register_m.dtype == "Int64"
+    assert set(best.verdict) <= {"faster", "same"}
+    assert ((best.speedup_low <= best.speedup) & (best.speedup <= best.speedup_high)).all()
+
+    again = tune(MATMUL, tmp_path, sizes=SIZES, budget={"trials": 3})
+    pd.testing.assert_frame_equal(again.trials(), first)
+    pd.testing.assert_frame_equal(again.best(), best)
+
+    more = tune(MATMUL, tmp_path, sizes=SIZES, budget={"trials": 5}).trials()
+    pd.testing.assert_frame_equal(more[:6], first)
+    assert len(more.drop_duplicates(["size", *more.filter(like="param_")])) == len(more) == 10
+
+    study = run.study(first.dispatch[0], size="D=33")
+    assert isinstance(study, optuna.Study)
+    assert study.best_value == more[more["size"] == "D=33"].time_us.min()
+    with pytest.raises(tilefarm.InputError, match="several studies"):
+        run.study(first.dispatch[0])
+
+    edited = tune(programs.matmul("?", 64, 40), tmp_path, sizes=SIZES[:1], budget={"trials": 2})
+    assert list(edited.trials().trial) == [11, 12]
+    assert len(edited.trials(outdated=True)) == 12
+
+
+def test_a_dispatch_that_cannot_be_tuned_is_listed(tune):
+    run = tune(programs.with_a_sort(16), budget={"trials": 1})
+    assert "sort" in run.skipped().reason.item()
+    assert run.best().verdict.item() == "same"
+
+
+def test_a_target_with_no_device_is_never_given_a_time(tune):
+    run = tune(MATMUL, targets=["hip:gfx1100"], sizes=SIZES[:1], budget={"trials": 4})
+    trials = run.trials()
+    assert set(trials.status) == {"untimed"}
+    assert trials.time_us.isna().all()
+    assert (trials.registers > 0).all()
+    assert run.best().verdict.item() == "untimed"
+    assert run.best().speedup.isna().all()
+    assert "amdgpu_kernel" in run.show(2, "llvm")
+    assert "s_endpgm" in run.show(2, "asm")
+
+
+def test_one_sweep_on_fake_nvidia_and_amd_cards_where_each_fault_costs_one_trial(
+    tune, fake_gpus, monkeypatch
+):
+    faults = {"128": "fault", "256": "hang", "512": "refuse"}
+    monkeypatch.setenv("FAKE_GPU_FAULTS", json.dumps(faults))
+    space = {"template": "reduce", "workgroup_size": [64, 128, 256, 512, 1024], "vector_width": 4}
+    space |= {"tile_m": 2, "lanes": 4, "subgroups": 1, "reduction": "shuffle", "unroll": 1}
+    run = tune(MATMUL, targets=[], sizes=SIZES[:1], space=space, budget={"timeout": "4s"})
+    trials, best = run.trials(), run.best()
+    assert dict(zip(best.target, best.card, strict=True)) == {
+        "cuda:sm_90": "Fake NVIDIA",
+        "hip:gfx942": "Fake AMD",
+    }
+    for _, rows in trials[~trials.baseline].groupby("card"):
+        statuses = dict(zip(rows.param_workgroup_size, rows.status, strict=True))
+        assert statuses == {64: "ok", 128: "crashed", 256: "timeout", 512: "invalid", 1024: "ok"}
+    assert list(trials.time_us.notna()) == list(trials.status == "ok")
+    assert list(best.verdict) == ["faster", "faster"]
+    assert list(best.baseline_us) == pytest.approx([200, 200])
+    assert list(best.time_us) == pytest.approx(list(best.leader_us))
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ({"space": {"blok_k": [8]}}, r"space\.blok_k: .*'block_k'"),
+        ({"space": {"pack_a": [3]}}, r"space\.pack_a: .*true or false"),
+        ({"search": {"sampler": "tep"}}, "'tpe'"),
+        ({"sizes": {"D": 2**39}}, "the limit is 4 GiB"),
+        ({"flags": "--no-such-flag"}, "no-such-flag"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_is_written(tune, tmp_path, sweep, message):
+    with pytest.raises(tilefarm.InputError, match=message):
+        tune(MATMUL, tmp_path, **sweep)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_store_has_one_writer_and_any_readers(tmp_path):
+    with contextlib.closing(Store(tmp_path, write=True)):
+        assert tilefarm.open(tmp_path).trials().empty
+        assert tilefarm.open(tmp_path).best().empty
+        with pytest.raises(tilefarm.TilefarmError, match="another sweep"):
+            Store(tmp_path, write=True)
+
+
+def test_a_newer_or_foreign_store_is_refused_and_left_alone(tmp_path):
+    Store(tmp_path, write=True).close()
+    path = tmp_path / "store.sqlite"
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(tilefarm.InputError, match="format 99 needs a newer tilefarm"):
+        tilefarm.open(tmp_path)
+    path.write_text("notes " * 100)
+    with pytest.raises(tilefarm.InputError, match="not a database"):
+        Store(tmp_path, write=True)
+    assert path.read_text() == "notes " * 100

@@ -1,0 +1,129 @@
+"""Child processes, locks and the scheduler."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner.farm import Job, LocalFarm, WorkerLost
+from tilefarm.workers import locks
+from tilefarm.workers.child import JobFailed, JobTimeout
+from tilefarm.workers.worker import Worker
+
+PID = Job(os.getpid, 30)
+
+
+@pytest.fixture
+def farm():
+    with LocalFarm() as local:
+        yield local
+
+
+def alive(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().split()[2] != "Z"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            partial(exec, "import os; os.write(2, b'last words'); os.abort()"),
+            JobFailed,
+            "SIGABRT: last words",
+        ),
+        (partial(time.sleep, 600), JobTimeout, "within 1 s"),
+        (partial(int, "x"), JobFailed, "invalid literal"),
+    ],
+    ids=["crash", "hang", "error"],
+)
+def test_a_child_is_replaced(farm, call, error, message):
+    first = farm.call(PID)
+    assert farm.call(PID) == first
+    with pytest.raises(error, match=message):
+        farm.call(Job(call, 1))
+    assert not alive(first)
+    assert farm.call(PID) != first
+
+
+def test_a_child_ends_with_a_parent_that_is_killed():
+    script = """
+import functools, os, threading, time
+from tilefarm.tuner.farm import Job, LocalFarm
+farm = LocalFarm()
+print(farm.call(Job(os.getpid, 30)), flush=True)
+threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
+farm.call(Job(functools.partial(time.sleep, 600), 600))
+"""
+    child = int(subprocess.run([sys.executable, "-c", script], capture_output=True).stdout)
+    deadline = time.monotonic() + 30
+    while alive(child) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not alive(child)
+
+
+@pytest.mark.parametrize(("held_alone", "device"), [(True, None), (False, "cpu")])
+def test_compiling_and_timing_on_the_cpu_exclude_each_other(held_alone, device):
+    started = []
+
+    def work():
+        worker = Worker(device)
+        started.append(pickle.loads(worker.run(pickle.dumps(time.time), 30)))
+        worker.close()
+
+    thread = threading.Thread(target=work)
+    with locks.hold("cpu", exclusive=held_alone):
+        thread.start()
+        thread.join(1.5)
+        released = time.time()
+    thread.join()
+    assert started[0] >= released
+
+
+class Unlucky(LocalFarm):
+    losses = 0
+
+    def _next_result(self):
+        slot, result = super()._next_result()
+        self.losses -= 1
+        return slot, WorkerLost("gone") if self.losses >= 0 else result
+
+
+def test_a_lost_workers_job_is_tried_again_but_not_for_ever():
+    with Unlucky() as farm:
+        farm.losses = 2
+        assert farm.call(Job(partial(abs, -4), 30)) == 4
+        farm.losses = 3
+        with pytest.raises(JobFailed, match="3 workers died"):
+            farm.call(PID)
+
+
+def test_a_job_for_a_card_that_is_not_there_fails_at_once(farm):
+    with pytest.raises(TilefarmError, match="no worker is left for H100"):
+        farm.call(Job(os.getpid, 30, "H100"))
+
+
+def test_codegen_and_workers_load_without_the_tuners_libraries():
+    script = """
+import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys(["ray", "optuna", "pydantic", "iree"]))
+import tilefarm.codegen, tilefarm.workers
+for package in (tilefarm.codegen, tilefarm.workers):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        try:
+            importlib.import_module(module.name)
+        except ImportError:
+            print(module.name)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    needing = [name for name in done.stdout.split() if name != "tilefarm.workers.hip"]
+    assert all(name.startswith("tilefarm.codegen.iree.") for name in needing), needing
