@@ -97,10 +97,14 @@ def race(loaded: cpu.CpuKernel, other: Callable[[], object]) -> tuple[float, flo
 
 
 def against_openblas(run: tilefarm.Run) -> None:
+    """Both work on the same memory, so that neither pushes the other's data out of the cache."""
     example, loaded = winner(run)
-    a, b = (example.view(example.images, load.number) for load in example.dispatch.loads)
+    views = {
+        b.binding: example.view(loaded.memory.blocks, i)
+        for i, b in enumerate(example.dispatch.buffers)
+    }
     product = partial(
-        np.matmul, a.reshape(128, 384), b.reshape(384, 1536), np.empty((128, 1536), "f4")
+        np.matmul, *(views[i].reshape(rows, -1) for i, rows in enumerate((128, 384, 128)))
     )
     with threadpool_limits(1):
         ours, theirs, ratio = race(loaded, product)
@@ -117,11 +121,14 @@ def against_a_copy(run: tilefarm.Run) -> None:
     """The copy moves as many bytes as the kernel does, counting those read and those written."""
     example, loaded = winner(run)
     moved = case.footprint(example.dispatch, example.launch)
-    source, target = np.ones((2, moved // 2), np.uint8)
+    source, target = both = np.ones((2, moved // 2), np.uint8)
     ours, theirs, ratio = race(
         loaded, partial(ctypes.memmove, target.ctypes.data, source.ctypes.data, moved // 2)
     )
     print(f"ours {moved / ours / 1000:.1f} GB/s; memmove {moved / theirs / 1000:.1f} GB/s; {ratio}")
+    if not example.dispatch.loads:
+        ours, theirs, ratio = race(loaded, partial(ctypes.memset, both.ctypes.data, 1, moved))
+        print(f"it only writes; memset {moved / theirs / 1000:.1f} GB/s; {ratio}")
 
 
 def benchmark(name: str, out: Path) -> None:
@@ -134,9 +141,7 @@ def benchmark(name: str, out: Path) -> None:
     source, start = sweep.resolve(sweep.sweep.input), time.monotonic()
     given = sweep.sweep.model_dump(exclude_unset=True) | {"input": source, "targets": ["cpu"]}
     run = tilefarm.run(given, out / name, progress=False)
-    print(
-        f"{len(run.trials())} trials in {time.monotonic() - start:.0f} s: {run.trials().status.value_counts().to_dict()}"
-    )
+    print(f"{time.monotonic() - start:.0f} s: {run.trials().status.value_counts().to_dict()}")
     columns = [
         "dispatch",
         "size",

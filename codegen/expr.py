@@ -25,6 +25,8 @@ from tilefarm.codegen import dtypes
 
 Attr = int | float | str | None
 
+INTEGER_DIVISIONS = {"divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui"}
+
 
 class Unsupported(Exception):
     """Something that the model of a dispatch cannot express. The message is for the user."""

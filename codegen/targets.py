@@ -13,6 +13,9 @@ NAMES = (
     *(f"cuda:{chip}" for chip in CUDA_CHIPS),
     *(f"hip:{chip}" for chip in CDNA_CHIPS + RDNA_CHIPS),
 )
+# Later chips have more than sm_80, but IREE is told that they have its limits.
+_SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 163, "sm_100": 163}
+STATIC_SHARED_BYTES = 48 << 10  # Beyond this, a CUDA kernel gets its shared memory at launch.
 MAX_WORKGROUP_SIZE = 1024
 MAX_WORKGROUP_COUNT = 2**31 - 1
 
@@ -46,7 +49,13 @@ class Target:
 
         On a CPU that is stack, of which IREE's worker threads have 128 KiB in all.
         """
-        return {"cpu": 80, "cuda": 48, "hip": 64}[self.kind] * 1024
+        usual = {"cpu": 80, "cuda": 99, "hip": 64}[self.kind]
+        return _SHARED_KIB.get(self.chip, usual) * 1024
+
+    @property
+    def has_async_copy(self) -> bool:
+        """Whether a copy from global to shared memory can bypass the registers."""
+        return self.kind == "cuda" and self.chip != "sm_75"
 
     @property
     def vector_bytes(self) -> int:

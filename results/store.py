@@ -26,7 +26,7 @@ CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE studies (
     key TEXT PRIMARY KEY, dispatch TEXT NOT NULL, sizes JSON_TEXT NOT NULL, target TEXT NOT NULL,
     card TEXT NOT NULL, cache TEXT NOT NULL, weight REAL NOT NULL, program TEXT NOT NULL,
-    choices JSON_TEXT NOT NULL
+    choices JSON_TEXT NOT NULL, bytes REAL NOT NULL, flops REAL NOT NULL, unit TEXT NOT NULL
 );
 CREATE TABLE trials (
     trial INTEGER PRIMARY KEY, study TEXT NOT NULL REFERENCES studies, config JSON_TEXT NOT NULL,
@@ -58,6 +58,9 @@ class Study:
     weight: float
     program: str  # a blob
     choices: dict[str, list[Any]]
+    bytes: float = 0  # that one launch must move
+    flops: float = 0
+    unit: str = "vector"  # which of the card's arithmetic limits applies
 
     @property
     def size(self) -> str:
@@ -78,7 +81,7 @@ class Trial:
     stopped_early: bool = False
     samples_us: list[float] = field(default_factory=list)
     kernel: str | None = None  # a blob
-    resources: dict[str, int] = field(default_factory=dict)
+    resources: dict[str, float] = field(default_factory=dict)
     trial: int | None = None  # The store gives the number.
 
 

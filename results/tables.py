@@ -10,6 +10,8 @@ from tilefarm.results.store import Final, Store, Study, Trial
 
 _STUDY = ["dispatch", "size", "target", "card"]
 _RESOURCES = ["registers", "shared_bytes", "spill_bytes"]
+_COUNTERS = ["fetched_per_byte", "bank_conflicts"]
+_ROOFLINE = ["gb_per_s", "tflop_per_s", "roofline", "bound"]
 _TRIAL = ["device", "generator", "baseline", "status", "time_us", "message", "stopped_early"]
 _FINAL = ["time_us", "baseline_us", "speedup", "speedup_low", "speedup_high"]
 
@@ -28,8 +30,9 @@ def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
         | {"samples": len(trial.samples_us), **trial.resources}
         for trial in found
     ]
-    columns = ["trial", *_STUDY, *_TRIAL, "samples", "cache", *_RESOURCES, "finished"]
+    columns = ["trial", *_STUDY, *_TRIAL, "samples", "cache", *_RESOURCES, *_COUNTERS, "finished"]
     kinds = {"trial": int, "baseline": bool, "stopped_early": bool, "time_us": float}
+    kinds |= dict.fromkeys(_COUNTERS, float)
     table = pd.DataFrame(rows, columns=columns).astype(kinds | dict.fromkeys(_RESOURCES, "Int64"))
     table["finished"] = pd.to_datetime(table["finished"], unit="s", utc=True).dt.floor("ms")
     for name in dict.fromkeys(name for trial in found for name in trial.config):
@@ -42,13 +45,40 @@ def best(store: Store) -> pd.DataFrame:
     by_study = defaultdict(list)
     for trial in store.trials():
         by_study[trial.study].append(trial)
-    rows = [
-        _named(study) | _outcome(by_study[study.key], store.final(study.key))
-        for study in store.studies()
+    rows, limits = [], store.fact("limits", {})
+    for study in store.studies():
+        final = store.final(study.key)
+        rates = _roofline(study, final.time_us, limits.get(study.card)) if final else {}
+        rows.append(_named(study) | _outcome(by_study[study.key], final) | rates)
+    columns = [
+        *_STUDY,
+        "trial",
+        *_FINAL,
+        "verdict",
+        *_ROOFLINE,
+        "trials",
+        "leader",
+        "leader_us",
+        "note",
     ]
-    columns = [*_STUDY, "trial", *_FINAL, "verdict", "trials", "leader", "leader_us", "note"]
-    kinds = dict.fromkeys([*_FINAL, "leader_us"], "float") | {"trial": "Int64", "leader": "Int64"}
+    kinds = dict.fromkeys([*_FINAL, *_ROOFLINE[:3], "leader_us"], "float") | {
+        "trial": "Int64",
+        "leader": "Int64",
+    }
     return pd.DataFrame(rows, columns=columns).astype(kinds)
+
+
+def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> dict[str, Any]:
+    seconds = max(time_us, 1e-3) / 1e6
+    rates = {"gb_per_s": study.bytes / seconds / 1e9, "tflop_per_s": study.flops / seconds / 1e12}
+    if not limits:
+        return rates
+    floors = {
+        "memory": study.bytes / limits["copy"],
+        "arithmetic": study.flops / limits[study.unit],
+    }
+    bound = max(floors, key=floors.__getitem__)
+    return {**rates, "roofline": floors[bound] / seconds, "bound": bound}
 
 
 def _outcome(found: list[Trial], final: Final | None) -> dict[str, Any]:

@@ -71,6 +71,7 @@ def test_one_sweep_on_fake_nvidia_and_amd_cards_where_each_fault_costs_one_trial
     monkeypatch.setenv("FAKE_GPU_FAULTS", json.dumps(faults))
     space = {"template": "reduce", "workgroup_size": [64, 128, 256, 512, 1024], "vector_width": 4}
     space |= {"tile_m": 2, "lanes": 4, "subgroups": 1, "reduction": "shuffle", "unroll": 1}
+    space |= {"max_registers": 0, "waves_per_eu": 0, "preload": True}
     run = tune(MATMUL, targets=[], sizes=SIZES[:1], space=space, budget={"timeout": "4s"})
     trials, best = run.trials(), run.best()
     assert dict(zip(best.target, best.card, strict=True)) == {
@@ -82,6 +83,9 @@ def test_one_sweep_on_fake_nvidia_and_amd_cards_where_each_fault_costs_one_trial
         assert statuses == {64: "ok", 128: "crashed", 256: "timeout", 512: "invalid", 1024: "ok"}
     assert list(trials.time_us.notna()) == list(trials.status == "ok")
     assert list(best.verdict) == ["faster", "faster"]
+    assert list(best.tflop_per_s) == pytest.approx(list(2 * 64 * (2 * 48 + 1) / best.time_us / 1e6))
+    assert (best.roofline > 0).all()
+    assert (trials[trials.status == "ok"][2:].fetched_per_byte >= 1).all()
     assert list(best.baseline_us) == pytest.approx([200, 200])
     assert list(best.time_us) == pytest.approx(list(best.leader_us))
 

@@ -60,6 +60,7 @@ def best(table: pd.DataFrame) -> None:
             row["trial"],
             *times,
             shown,
+            "" if pd.isna(row["roofline"]) else f"{row['roofline']:.0%}",
             row["verdict"],
         ]
 
@@ -71,6 +72,7 @@ def best(table: pd.DataFrame) -> None:
         "baseline",
         "best",
         "speed-up (95%)",
+        "roofline",
         "verdict",
     ]
     for card, rows in table.groupby("card", sort=False):

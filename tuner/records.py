@@ -1,9 +1,10 @@
 """Puts the tuner's objects into a store, which knows only JSON and bytes, and gets them back."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError
 from tilefarm.results import store as rows
@@ -35,8 +36,9 @@ def put_plan(store: Store, plan: Plan) -> None:
         for study in plan.studies:
             target, cache = study.program.target.name, "cold" if study.problem.cold else "warm"
             named = (study.key, study.site.name, study.sizes, target, study.card, cache)
-            program = programs[target, study.card]
-            store.put(rows.Study(*named, study.weight, program, study.space.values()))
+            program, problem = programs[target, study.card], study.problem
+            demand = astuple(peaks.demand(problem.dispatch, problem.launch, study.program.target))
+            store.put(rows.Study(*named, study.weight, program, study.space.values(), *demand))
         store.put_fact("sweep", resolved)
         store.put_fact(
             "subject", [put(store, Subject(sweep.input, plan.source, tuple(plan.sizes)))]

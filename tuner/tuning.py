@@ -4,13 +4,15 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilefarm.codegen import native
 from tilefarm.codegen.iree import calls, tools
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native import peaks
 from tilefarm.codegen.space import Config
+from tilefarm.codegen.targets import Target
 from tilefarm.errors import TilefarmError
 from tilefarm.results.store import Store, Trial
 from tilefarm.tuner import finals, records
@@ -67,6 +69,8 @@ class Tuning:
         for state in self.states:
             groups[state.study.site.name, state.study.program.flags, state.study.card].append(state)
         self.farm.run(self._baselines(group) for group in groups.values())
+        cards = {s.study.card: s.study.program.target for s in self.states if s.study.timed}
+        self.farm.run(self._limits(card, target) for card, target in cards.items())
         self.farm.run(self._searcher() for _ in self.farm.slots)
         self.farm.run(self._finals(group) for group in groups.values())
 
@@ -83,6 +87,20 @@ class Tuning:
                 seconds = max(BASELINE_SECONDS, self.sweep.budget.timeout)
                 outcome = yield from self._check(state, kernel, seconds)
             self._record(state, {}, kernel, outcome)
+
+    def _limits(self, card: str, target: Target) -> Task[None]:
+        if card in self.store.fact("limits", {}):
+            return
+        try:
+            probes = yield Job(partial(peaks.probes, target), COMPILE_SECONDS)
+            found = yield Job(
+                partial(jobs.limits, probes, peaks.memory(target)), BASELINE_SECONDS, card
+            )
+        except TilefarmError as error:
+            self.progress.note(f"{card}: cannot measure the roofline: {error}")
+            return
+        with self.store.transaction():
+            self.store.put_fact("limits", {**self.store.fact("limits", {}), card: found})
 
     def _searcher(self) -> Task[None]:
         """Takes one candidate after another through the farm, for the study with the fewest."""
@@ -121,13 +139,13 @@ class Tuning:
         if study.timed:
             measure = partial(jobs.measure, kernel, study.problem, state.best_us, seconds)
             job = Job(measure, seconds, study.card)
-        try:
-            outcome: Outcome = yield job
-        except JobFailed as error:
-            return Outcome("timeout" if isinstance(error, JobTimeout) else "crashed", str(error))
-        except TilefarmError as error:
-            return Outcome("invalid", str(error))
-        return outcome
+        early = Outcome("ok")
+        if kernel.generator == "native" and study.program.target.is_gpu:
+            inspect = partial(jobs.inspect, kernel, study.problem)
+            early = yield from _outcome(Job(inspect, COMPILE_SECONDS))
+        if early.status != "ok":
+            return early
+        return replace((yield from _outcome(job)), counters=early.counters)
 
     def _record(
         self, state: _State, config: Config, kernel: Kernel | None, outcome: Outcome
@@ -148,7 +166,7 @@ class Tuning:
                     stopped_early=outcome.stopped_early,
                     samples_us=samples,
                     kernel=records.put(self.store, kernel) if kernel else None,
-                    resources=kernel.resources if kernel else {},
+                    resources={**kernel.resources, **outcome.counters} if kernel else {},
                 )
             )
         state.trials.append(self.store.trial(number))
@@ -181,6 +199,16 @@ class Tuning:
             samples = {str(trial.trial): list(taken[trial.kernel].samples_us) for trial in entrants}
             with self.store.transaction():
                 self.store.put(finals.decide(baseline, own[state.key], samples, outcomes[0].device))
+
+
+def _outcome(job: Job) -> Task[Outcome]:
+    try:
+        outcome: Outcome = yield job
+    except JobFailed as error:
+        return Outcome("timeout" if isinstance(error, JobTimeout) else "crashed", str(error))
+    except TilefarmError as error:
+        return Outcome("invalid", str(error))
+    return outcome
 
 
 def _compile(job: Job) -> Task[tuple[Kernel | None, Outcome | None]]:

@@ -125,9 +125,12 @@ class CpuKernel(Loaded):
             signature = (dispatch.bindings, dispatch.constants)
         self._launch = functools.partial(_launcher(signature)[1], *arguments, *grid)
 
+    def warm_up(self) -> None:
+        self._launch(1)
+
     def run(self) -> list[np.ndarray]:
         self.memory.reset()
-        self._launch(1)
+        self.warm_up()
         return self.memory.read()
 
     def time(self, launches: int, cold: bool) -> float:

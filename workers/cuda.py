@@ -12,8 +12,6 @@ from tilefarm.codegen.kernel import Kernel
 from tilefarm.workers.device import Device, DeviceInfo
 from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
 
-STATIC_SHARED_BYTES = 48 << 10
-
 
 def _chip(device: Handle) -> str:
     """The newest chip that we compile for whose cubins run on this one."""
@@ -64,7 +62,7 @@ class Cuda(Driver):
     def load(self, kernel: Kernel) -> tuple[Handle, Handle]:
         module = unwrap(cu.cuModuleLoadData, kernel.image)
         function = unwrap(cu.cuModuleGetFunction, module, kernel.symbol.encode())
-        if kernel.dynamic_shared_bytes > STATIC_SHARED_BYTES:
+        if kernel.dynamic_shared_bytes > targets.STATIC_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             unwrap(cu.cuFuncSetAttribute, function, limit, kernel.dynamic_shared_bytes)
         return module, function

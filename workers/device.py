@@ -47,6 +47,10 @@ class Loaded(ABC):
     """A kernel on a device, bound to the memory of one case."""
 
     @abstractmethod
+    def warm_up(self) -> None:
+        """Launch once and wait. A kernel must have run before it is timed."""
+
+    @abstractmethod
     def run(self) -> list[np.ndarray]:
         """Reset the memory to the case's images, launch once, and return a copy of the memory."""
 

@@ -94,6 +94,7 @@ class Memory:
         self._values = np.array([*bases, *case.launch.constants], np.uint64)
         self._pointers = self._values.ctypes.data + 8 * np.arange(len(self._values))
         self.arguments = self._pointers.ctypes.data
+        self.reset()
 
     def reset(self) -> None:
         for block, image in zip(self.blocks, self.case.images, strict=True):
@@ -117,10 +118,13 @@ class GpuKernel(Loaded):
         if all(self.shape):  # An empty tensor has no workgroups, which the drivers refuse.
             self.gpu.driver.launch(self.function, self.shape, self.shared, self.memory.arguments)
 
-    def run(self) -> list[np.ndarray]:
-        self.memory.reset()
+    def warm_up(self) -> None:
         self.launch()
         self.gpu.driver.synchronize()
+
+    def run(self) -> list[np.ndarray]:
+        self.memory.reset()
+        self.warm_up()
         return self.memory.read()
 
     def time(self, launches: int, cold: bool) -> float:

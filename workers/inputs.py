@@ -7,12 +7,12 @@ import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
-from tilefarm.codegen.expr import Expr, nodes
+from tilefarm.codegen.expr import INTEGER_DIVISIONS, Expr, nodes
 
 SPECIALS = (math.nan, math.inf, -math.inf, 0.0)
-_POSITIVE = {"log": 0, "sqrt": 0, "rsqrt": 0, "powf": 0}
-_POSITIVE |= dict.fromkeys(["divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi"], 1)
-_POSITIVE |= {"ceildivui": 1, "fptoui": 0}
+# The operand of each op that must be positive.
+_POSITIVE = dict.fromkeys(["log", "sqrt", "rsqrt", "powf", "fptoui"], 0)
+_POSITIVE |= dict.fromkeys(INTEGER_DIVISIONS, 1)
 
 
 def _buffers(node: Expr, through_sums: bool = True) -> Iterator[int]:

@@ -1,15 +1,24 @@
 """The jobs that child processes run for a sweep."""
 
 import functools
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.expr import INTEGER_DIVISIONS
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native.peaks import Probe
 from tilefarm.workers import child, emulator, timing
 from tilefarm.workers.case import Case, Tolerance, WrongResult, cases
 from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, module_for
+from tilefarm.workers.emulator import traffic
+from tilefarm.workers.emulator.machine import Fault
 
+MOST_SPILL_BYTES = 256
+PROBE_SAMPLES = 7
 PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
 
 
@@ -30,6 +39,7 @@ class Outcome:
     samples_us: Sequence[float] = ()
     stopped_early: bool = False
     device: str = ""
+    counters: dict[str, float] = field(default_factory=dict)
 
 
 def probe(kinds: Sequence[str] = KINDS) -> tuple[list[DeviceInfo], dict[str, str]]:
@@ -88,6 +98,33 @@ def measure(
     samples, early = timing.screen(timer, _batch(device, problem), best_us)
     message = "timing stopped early: far slower than the best" if early else ""
     return Outcome("ok", message, samples, early, info.name)
+
+
+def inspect(kernel: Kernel, problem: Problem) -> Outcome:
+    """What can be learnt of a GPU kernel before it takes a device's time. `ok` means: go on."""
+    if (spilled := kernel.resources["spill_bytes"]) > MOST_SPILL_BYTES:
+        return Outcome("invalid", f"each thread spills {spilled} bytes of registers")
+    dividing = (node for node in problem.dispatch.body if node.op in INTEGER_DIVISIONS)
+    if any(node.args[1].reads for node in dividing):
+        return Outcome("ok")  # The zeros that it would run on are no divisors.
+    try:
+        return Outcome(
+            "ok", counters=traffic.measure(kernel, problem.dispatch, problem.launch).columns()
+        )
+    except Fault as fault:
+        return Outcome("wrong_result", str(fault), device="emulator")
+
+
+def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[str, float]:
+    """The device's bytes and operations per second: the median run of the best probe for each."""
+    device, found = connect(info), dict[str, float]()
+    case = Case(memory, Launch(), np.zeros)
+    for probe in probes:
+        loaded = device.load(probe.kernel, case)
+        loaded.warm_up()
+        time_us = statistics.median(loaded.time(1, False) for _ in range(PROBE_SAMPLES))
+        found[probe.limit] = max(found.get(probe.limit, 0), 1e6 * probe.amount / time_us)
+    return found
 
 
 def emulate(kernel: Kernel, problem: Problem, seconds: float) -> Outcome:

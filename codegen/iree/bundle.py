@@ -63,6 +63,7 @@ def contents(
                 "flag": part.flag,
                 "object": part.object,
                 "symbol": kernels[site.name].symbol,
+                "dynamic_shared_bytes": kernels[site.name].dynamic_shared_bytes,
             }
             for site, part in zip(sites, parts, strict=True)
         },
@@ -142,8 +143,9 @@ def build(folder: Path, source: bytes, name: str) -> Built:
             present = (folder / facts["object"]).read_bytes() in vmfb
         if not present:
             raise TilefarmError(f"IREE did not apply the kernel of {wanted.name}")
-        applied[wanted.name] = found = readback.applied(text).geometry
-        if not _same(wanted, found):
+        found = readback.applied(text)
+        applied[wanted.name] = found.geometry
+        if not _same(wanted, found.geometry) or found.shared_bytes != facts["dynamic_shared_bytes"]:
             raise TilefarmError(f"IREE did not apply the dispatch_config of {wanted.name}")
     return Built(vmfb, applied)
 

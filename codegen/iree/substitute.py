@@ -54,7 +54,9 @@ def substitution(site: Site, kernel: Kernel, target: Target) -> Substitution:
     path = stem + {"cpu": ".o", "cuda": ".ptx", "hip": ".hsaco"}[target.kind]
     if target.is_gpu:
         size = ", ".join(f"{n} : index" for n in kernel.geometry.workgroup_size)
-        rest = f" <workgroup_size = [{size}], subgroup_size = {kernel.geometry.subgroup_size}>"
+        rest = f" <workgroup_size = [{size}], subgroup_size = {kernel.geometry.subgroup_size}"
+        shared = kernel.dynamic_shared_bytes
+        rest += f", workgroup_local_memory = {shared}>" if shared else ">"
         count, phase = entry.count("hal.return"), "source"
         data, files = "", {path: kernel.binary}
     else:

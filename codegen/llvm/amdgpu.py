@@ -11,9 +11,15 @@ from tilefarm.codegen.iree.tools import tool
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.gpu import GpuBuilder
-from tilefarm.codegen.llvm.values import I32, VOID, Value, literal, raw
+from tilefarm.codegen.llvm.values import I1, I32, VOID, Value, literal, raw
+from tilefarm.codegen.space import Choices
+from tilefarm.codegen.targets import Target
 
 CODE_OBJECT_VERSION = 500  # LLVM's default, 600, needs ROCm 6.3 or later.
+# The DPP controls that swap lanes at each distance: two permutations of four lanes; a mirror of
+# eight, then one of four; and a rotation of sixteen by half.
+_DPP = {1: [0xB1], 2: [0x4E], 4: [0x141, 0x1B], 8: [0x128]}
+PRELOADING_CHIPS = ("gfx942", "gfx950")
 
 
 def resources_of(code: bytes) -> dict[str, int]:
@@ -44,13 +50,24 @@ class AmdgpuBuilder(GpuBuilder):
     thread_intrinsic = "llvm.amdgcn.workitem.id.x"
     group_intrinsic = "llvm.amdgcn.workgroup.id.x"
 
+    @classmethod
+    def tunables(cls, target: Target) -> Choices:
+        choices: Choices = {"waves_per_eu": (0, 1, 2, 4)}  # at least; 0 leaves it to LLVM
+        return {**choices, "preload": (False, True)} if target.chip in PRELOADING_CHIPS else choices
+
     def barrier(self) -> None:
         # The bare barrier does not wait for earlier stores. The fences add the s_waitcnt.
         self.code.fence("release", "workgroup")
         self.call("llvm.amdgcn.s.barrier", VOID)
         self.code.fence("acquire", "workgroup")
 
-    def swap_word(self, word: Value, distance: int) -> Value:
+    def swap_word(self, word: Value, distance: int, dpp: bool) -> Value:
+        if dpp and distance in _DPP:
+            every_row_and_bank, zero_if_missing = [literal(I32, 0xF)] * 2, literal(I1, 1)
+            for control in _DPP[distance]:
+                operands = (word, word, literal(I32, control), *every_row_and_bank, zero_if_missing)
+                word = self.call("llvm.amdgcn.update.dpp.i32", I32, *operands)
+            return word
         lane = self.thread() % self.target.subgroup_size
         address = self.code.trunc(raw((lane ^ distance) * 4), I32)
         return self.call("llvm.amdgcn.ds.bpermute", I32, address, word)
@@ -59,6 +76,10 @@ class AmdgpuBuilder(GpuBuilder):
         self.function.calling_convention = "amdgpu_kernel"
         sizes = f"{self.threads},{self.threads}"
         self.function.attributes.add(f'"amdgpu-flat-work-group-size"="{sizes}"')
+        if least := self.config.get("waves_per_eu"):
+            self.function.attributes.add(f'"amdgpu-waves-per-eu"="{least}"')
+        for argument in self.function.args if self.config.get("preload") else ():
+            argument.add_attribute("inreg")  # The hardware puts as many as fit into registers.
         name = ir.MetaDataString(self.module, "amdhsa_code_object_version")
         flag = [literal(I32, 1), name, literal(I32, CODE_OBJECT_VERSION)]
         self.module.add_named_metadata("llvm.module.flags", flag)

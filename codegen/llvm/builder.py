@@ -22,6 +22,7 @@ from tilefarm.codegen.llvm.values import (
     shaped,
     width_of,
 )
+from tilefarm.codegen.space import Choices, Config
 from tilefarm.codegen.targets import Target
 
 Values = Sequence[Value]
@@ -219,9 +220,15 @@ class Builder(Function, ABC):
         self.bindings = self.function.args[:bindings]
         self.constants = self.function.args[bindings : bindings + constants]
         self.scratch_bytes = 0
+        self.config: Config = {}  # with a value for each of `tunables`, or for none
         for binding in self.bindings:
             # Two bindings may be one buffer, but never are the written bytes reached through both.
             binding.add_attribute("noalias")
+
+    @classmethod
+    def tunables(cls, target: Target) -> Choices:
+        """The parameters that steer the back end, whatever the template."""
+        return {}
 
     @abstractmethod
     def group(self) -> Index:

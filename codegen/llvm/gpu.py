@@ -1,7 +1,7 @@
 """What GPU templates may ask of either vendor."""
 
 from abc import abstractmethod
-from functools import partial
+from functools import cached_property, partial
 
 from llvmlite import ir
 
@@ -32,8 +32,11 @@ class GpuBuilder(Builder):
         """Wait for the whole workgroup, and for its stores to shared memory."""
 
     @abstractmethod
-    def swap_word(self, word: Value, distance: int) -> Value:
-        """The i32 held by lane `this lane ^ distance`. The whole subgroup must take part."""
+    def swap_word(self, word: Value, distance: int, dpp: bool) -> Value:
+        """The i32 held by lane `this lane ^ distance`. The whole subgroup must take part.
+
+        With `dpp`, AMD's data-parallel primitives carry it, as far as they reach.
+        """
 
     def group(self) -> Index:
         return self.index(self.call(self.group_intrinsic, I32))
@@ -41,23 +44,39 @@ class GpuBuilder(Builder):
     def thread(self) -> Index:
         return self.index(self.call(self.thread_intrinsic, I32))
 
-    def scratch(self, size: int) -> Value:
-        self.scratch_bytes += size
-        kind = ir.ArrayType(I8, size)
-        memory = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("shared"), SHARED)
-        memory.linkage, memory.align = "internal", 16
-        memory.initializer = ir.Constant(kind, ir.Undefined)
-        memory.type = ir.PointerType(addrspace=SHARED)
+    @cached_property
+    def shared(self) -> Value:
+        """The workgroup's one shared variable. `finish` gives it its size."""
+        memory = ir.GlobalVariable(self.module, I8, "shared", SHARED)
+        memory.align, memory.type = 16, ir.PointerType(addrspace=SHARED)
         return memory
 
-    def swap(self, value: Value, distance: int) -> Value:
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        """The shared memory that the launch must ask for, because the binary cannot declare it."""
+        return 0
+
+    def scratch(self, size: int) -> Value:
+        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + -(-size // 16) * 16
+        return self.offset(self.shared, I8, start)
+
+    def finish(self) -> str:
+        if self.scratch_bytes:
+            kind = ir.ArrayType(I8, self.scratch_bytes - self.dynamic_shared_bytes)
+            self.shared.value_type = kind
+            if not self.dynamic_shared_bytes:
+                self.shared.linkage = "internal"
+                self.shared.initializer = ir.Constant(kind, ir.Undefined)
+        return super().finish()
+
+    def swap(self, value: Value, distance: int, dpp: bool = False) -> Value:
         """A butterfly shuffle of a value of any type."""
         size = bytes_of(element_of(value.type))
         if size < 4:
             wide = self.code.zext(value, shaped(I32, width_of(value)))
-            return self.code.trunc(self.swap(wide, distance), value.type)
+            return self.code.trunc(self.swap(wide, distance, dpp), value.type)
         words = self.code.bitcast(value, shaped(I32, bytes_of(value.type) // 4))
-        swapped = self.vector([self.swap_word(word, distance) for word in self.lanes(words)])
+        swapped = self.vector([self.swap_word(word, distance, dpp) for word in self.lanes(words)])
         return self.code.bitcast(swapped, value.type)
 
     def load_first(self, pointer: Value, kind: Type, count: Index) -> Value:

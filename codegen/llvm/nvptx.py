@@ -5,7 +5,9 @@ import re
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.gpu import GpuBuilder
-from tilefarm.codegen.llvm.values import I32, VOID, Value, literal
+from tilefarm.codegen.llvm.values import I32, VOID, Index, Value, literal, raw
+from tilefarm.codegen.space import Choices
+from tilefarm.codegen.targets import STATIC_SHARED_BYTES, Target
 
 
 def symbol_of(name: str) -> str:
@@ -45,21 +47,48 @@ class NvptxBuilder(GpuBuilder):
     thread_intrinsic = "llvm.nvvm.read.ptx.sreg.tid.x"
     group_intrinsic = "llvm.nvvm.read.ptx.sreg.ctaid.x"
 
+    @classmethod
+    def tunables(cls, target: Target) -> Choices:
+        return {"max_registers": (0, 64, 128, 168)}  # 0 leaves the choice to ptxas.
+
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        return self.scratch_bytes if self.scratch_bytes > STATIC_SHARED_BYTES else 0
+
+    def copy_async(self, target: Value, source: Value, size: Index) -> None:
+        """Start filling 16 bytes of shared memory: `size` bytes from `source`, and then zeros."""
+        count = self.code.trunc(raw(size), I32)
+        self.call("llvm.nvvm.cp.async.cg.shared.global.16.s", VOID, target, source, count)
+
+    def commit_copies(self) -> None:
+        """Make a group of this thread's copies since the last call."""
+        self.call("llvm.nvvm.cp.async.commit.group", VOID)
+
+    def await_copies(self, newest: int) -> None:
+        """Wait for all of this thread's groups but the `newest`."""
+        self.call("llvm.nvvm.cp.async.wait.group", VOID, literal(I32, newest))
+
     def barrier(self) -> None:
         self.call("llvm.nvvm.barrier.cta.sync.aligned.all", VOID, literal(I32, 0))
 
-    def swap_word(self, word: Value, distance: int) -> Value:
+    def swap_word(self, word: Value, distance: int, dpp: bool) -> Value:
         everyone, xor, last_lane = (literal(I32, n) for n in (-1, distance, 31))
         return self.call("llvm.nvvm.shfl.sync.bfly.i32", I32, everyone, word, xor, last_lane)
 
     def compile(self) -> Kernel:
         self.function.calling_convention = "ptx_kernel"
         self.function.attributes.add(f'"nvvm.maxntid"="{self.threads}"')
+        if cap := self.config.get("max_registers"):
+            # The cap overrides what the workgroup's size would allow, so it must not exceed that.
+            cap = min(int(cap), self.target.thread_registers(self.threads))
+            self.function.attributes.add(f'"nvvm.maxnreg"="{cap}"')
         machine = backend.machine("nvptx64-nvidia-cuda", self.target.chip)
         module = backend.optimise(self.finish(), machine)
         text = str(module)
         ptx = machine.emit_assembly(module)
         cubin, resources = assemble(ptx.encode(), self.target.chip)
+        resources["shared_bytes"] = self.scratch_bytes
+        code = (ptx.encode(), text, ptx, cubin)
         return Kernel(
-            "native", self.symbol, self.geometry, ptx.encode(), text, ptx, cubin, 0, resources
+            "native", self.symbol, self.geometry, *code, self.dynamic_shared_bytes, resources
         )

@@ -7,15 +7,15 @@ from tilefarm.codegen import codec
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import nvptx
-from tilefarm.codegen.llvm.amdgpu import AmdgpuBuilder
 from tilefarm.codegen.llvm.builder import Builder
-from tilefarm.codegen.llvm.cpu import CpuBuilder
+from tilefarm.codegen.llvm.lowerings import BUILDERS
 from tilefarm.codegen.native import structure
 from tilefarm.codegen.native.cpu_map import CpuMap
 from tilefarm.codegen.native.cpu_matmul import CpuMatmul
 from tilefarm.codegen.native.cpu_reduce import CpuReduce
 from tilefarm.codegen.native.gpu_map import GpuMap
 from tilefarm.codegen.native.gpu_matmul import GpuMatmul
+from tilefarm.codegen.native.gpu_matrix import GpuMatrix, matrix_type
 from tilefarm.codegen.native.gpu_reduce import GpuReduce
 from tilefarm.codegen.native.gpu_transpose import GpuTranspose
 from tilefarm.codegen.native.template import Template
@@ -34,7 +34,10 @@ def templates(dispatch: Dispatch, target: Target) -> list[Template[Any]]:
     shape = structure.contraction(dispatch)
     if target.is_gpu:
         staged = [GpuMatmul(dispatch, target, shape)] if shape else []
-        return [*staged, GpuReduce(dispatch, target)]
+        matrix = (
+            [GpuMatrix(dispatch, target, shape)] if shape and matrix_type(shape, target) else []
+        )
+        return [*matrix, *staged, GpuReduce(dispatch, target)]
     if shape is None:
         return [CpuReduce(dispatch, target)]
     blocked = CpuMatmul(dispatch, target, shape)
@@ -58,14 +61,15 @@ def write(dispatch: Dispatch, target: Target, config: Config) -> Builder:
     if not template.fits(config):
         raise ValueError(f"{config} is outside the limits of {target.name}")
     # IREE looks a GPU kernel up by the dispatch's name. On a CPU its wrapper has that name.
-    lowerings: dict[str, tuple[type[Builder], str]] = {
-        "cpu": (CpuBuilder, f"tilefarm_{codec.fingerprint([dispatch, config])}"),
-        "cuda": (nvptx.NvptxBuilder, nvptx.symbol_of(dispatch.name)),
-        "hip": (AmdgpuBuilder, dispatch.name),
-    }
-    lowering, symbol = lowerings[target.kind]
+    symbol = {
+        "cpu": f"tilefarm_{codec.fingerprint([dispatch, config])}",
+        "cuda": nvptx.symbol_of(dispatch.name),
+        "hip": dispatch.name,
+    }[target.kind]
     settings = template.read(config)
-    b = lowering(target, symbol, dispatch.bindings, dispatch.constants, template.geometry(settings))
+    geometry = template.geometry(settings)
+    b = BUILDERS[target.kind](target, symbol, dispatch.bindings, dispatch.constants, geometry)
+    b.config = config
     template.emit(b, settings)
     return b
 

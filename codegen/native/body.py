@@ -83,6 +83,12 @@ class Point:
     def vector(self, node: Expr) -> Value:
         return self.b.splat(self.value(node), self.width)
 
+    def stored(self, node: Expr) -> Value:
+        """A vector of `node` as it lies in memory."""
+        if node.op == "load":
+            return self.b.splat(self._load(node), self.width)
+        return scalar.to_memory(self.b, self.vector(node), node.dtype)
+
     def inside(self, vector: Value, outside: Value) -> Value:
         """`vector`, with `outside` in the lanes past a ragged edge."""
         if self.count is None:

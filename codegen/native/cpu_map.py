@@ -42,7 +42,7 @@ class CpuMap(Template[Settings]):
         self.shape = structure.plane(dispatch)
         self.native_width = target.vector_bytes // self.widest()
 
-    def choices(self) -> Choices:
+    def parameters(self) -> Choices:
         return {
             "vector_width": powers(1, max(64, self.native_width)),
             "tile_m": (1,) if self.shape.m.extent.static == 1 else (1, 4, 16, 32, 64, 256),

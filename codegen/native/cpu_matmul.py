@@ -79,7 +79,7 @@ class CpuMatmul(Template[Settings]):
         self.element = scalar.register_type(shape.total.dtype)
         self.native_width = target.vector_bytes // bytes_of(self.element)
 
-    def choices(self) -> Choices:
+    def parameters(self) -> Choices:
         return {
             "vector_width": (self.native_width // 2, self.native_width),
             "register_m": (1, 2, 3, 4, 5, 6, 8, 12),

@@ -43,7 +43,7 @@ class CpuReduce(Template[Settings]):
         self.kept = keepable(dispatch, self.shape)
         self.native_width = target.vector_bytes // max(4, self.widest(dispatch.reductions))
 
-    def choices(self) -> Choices:
+    def parameters(self) -> Choices:
         choices: Choices = {
             "vector_width": powers(2, 4 * self.native_width),
             "register_m": (1,) if self.shape.m.extent.static == 1 else (1, 2, 4),

@@ -45,7 +45,7 @@ class GpuMap(Template[Settings]):
         self.flat = expr.loop(-1, expr.product(loop.extent for loop in dispatch.loops))
         self.full_width = target.vector_bytes // self.widest()
 
-    def choices(self) -> Choices:
+    def parameters(self) -> Choices:
         return {
             "workgroup_size": powers(self.target.subgroup_size, 1024),
             "vector_width": powers(1, min(16, 8 * self.full_width)),

@@ -14,7 +14,7 @@ from tilefarm.codegen.llvm.values import bytes_of
 from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.rowwise import Row, RowWriter
-from tilefarm.codegen.native.team import STRATEGIES, Team, shared_slots
+from tilefarm.codegen.native.team import Team, shared_slots, strategies
 from tilefarm.codegen.native.template import (
     Template,
     Tiles,
@@ -51,14 +51,14 @@ class GpuReduce(Template[Settings]):
         self.shape = structure.rows(dispatch)
         self.full_width = target.vector_bytes // self.widest(dispatch.loads)
 
-    def choices(self) -> Choices:
+    def parameters(self) -> Choices:
         return {
             "workgroup_size": powers(self.target.subgroup_size, 1024),
             "vector_width": powers(1, self.full_width),
             "tile_m": (1,) if self.shape.m.extent.static == 1 else (1, 2, 4, 8, 16),
             "lanes": powers(1, self.target.subgroup_size),
             "subgroups": powers(1, 16),
-            "reduction": STRATEGIES,
+            "reduction": strategies(self.target),
             "unroll": (1, 2, 4, 8),
         }
 
@@ -82,6 +82,7 @@ class GpuReduce(Template[Settings]):
             and (s.reduction != "tree" or is_power_of_two(s.subgroups))
             and s.lanes <= target.subgroup_size
             and s.workgroup_size // target.subgroup_size % s.subgroups == 0
+            and s.reduction in strategies(target)
             and structure.divides(self._outputs(s), self.shape.n)
             and shared <= target.shared_bytes
             and registers <= target.thread_registers(s.workgroup_size)
@@ -93,7 +94,7 @@ class GpuReduce(Template[Settings]):
         return (
             s.tile_m < 2 * extent(self.shape.m)
             and step * s.unroll < 2 * depth
-            and (s.team > 1 or s.reduction == STRATEGIES[0])
+            and (s.team > 1 or s.reduction == "shuffle")
             and s.tile_m * s.vector_width * s.unroll <= 256
         )
 
@@ -106,10 +107,21 @@ class GpuReduce(Template[Settings]):
             if self.shape.across
             else [(subgroup, 1), (subgroup, 4), (8, 1), (1, 1)]
         )
+        depth = max(launch.value(r.args[0].extent) for r in self.dispatch.reductions)
+
+        def unroll(team: int, width: int) -> int:
+            """Enough to hold a short row in registers."""
+            steps = -(-depth // (team * (1 if self.shape.across else width)))
+            return min(1 << max(0, steps - 1).bit_length(), 8, max(1, 256 // (rows * width or 1)))
+
         return [
-            {"workgroup_size": max(256, subgroup * subgroups), "vector_width": width}
-            | {"tile_m": rows, "lanes": lanes, "subgroups": subgroups, "unroll": unroll}
-            for width, unroll in ((self.full_width, 4), (1, 1))
+            {
+                "workgroup_size": max(256, subgroup * subgroups),
+                "vector_width": width,
+                "tile_m": rows,
+            }
+            | {"lanes": lanes, "subgroups": subgroups, "unroll": unroll(lanes * subgroups, width)}
+            for width in (self.full_width, 1)
             for lanes, subgroups in teams
         ]
 

@@ -36,7 +36,7 @@ class GpuTranspose(Template[Settings]):
         self.shape = shape
         self.kinds = {load: scalar.register_type(load.dtype) for load in shape.transposed}
 
-    def choices(self) -> Choices:
+    def parameters(self) -> Choices:
         return {
             "workgroup_size": powers(self.target.subgroup_size, 1024),
             "tile_m": (16, 32, 64, 128),

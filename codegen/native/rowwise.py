@@ -11,7 +11,7 @@ from tilefarm.codegen import expr
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.builder import Values
-from tilefarm.codegen.llvm.values import Condition, Index, Value, bytes_of, least, shaped
+from tilefarm.codegen.llvm.values import Condition, Flag, Index, Value, bytes_of, least, shaped
 from tilefarm.codegen.native import functions, scalar
 from tilefarm.codegen.native.body import Body, Lanes, Point
 from tilefarm.codegen.native.structure import Rows, divides
@@ -97,7 +97,11 @@ class RowWriter:
     def _share(
         self, loop: Expr, visit: Callable[[Index, Lanes, Values], Values], carried: Values
     ) -> Values:
-        """The members take turns along `loop`: vectors of it, or single steps if `across`."""
+        """The members take turns along `loop`: vectors of it, or single steps if `across`.
+
+        A short loop becomes straight code. LLVM then keeps what one pass over a row has loaded and
+        computed in registers for the next, so that softmax reads its input once.
+        """
         b, extent = self.body.b, self.body.extent(loop)
         width = 1 if self.shape.across else self.width
         stride, mine = width * self.members, self.member * width
@@ -109,12 +113,19 @@ class RowWriter:
         values = b.fold(0, whole, stride, step, carried, self.unroll)
         if divides(stride, loop):
             return values
-        last = whole + mine
+        last, inside = whole + mine, whole + mine < extent
+        if isinstance(extent, int) and extent and isinstance(inside, Flag):
+            last = least(last, (extent - 1) // width * width)
+            if carried:  # Idle members repeat the last step, for a branch would hide its values.
+                pairs = zip(
+                    visit(last, lanes_at(self.body, loop, last, width), values), values, strict=True
+                )
+                return [b.code.select(inside.value, new, old) for new, old in pairs]
 
         def rest() -> Values:
             return visit(last, lanes_at(self.body, loop, last, width), values)
 
-        return b.when(last < extent, rest, lambda: values)
+        return b.when(inside, rest, lambda: values)
 
     def _kept_place(self, number: int, step: Index) -> Value:
         assert self.kept

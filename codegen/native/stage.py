@@ -1,24 +1,36 @@
 """One operand of a contraction on its way through a GPU's shared memory, a block at a time."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from tilefarm.codegen import dtypes, indexing
+from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.nvptx import NvptxBuilder
 from tilefarm.codegen.llvm.values import (
+    I16,
     Condition,
     Flag,
     Index,
+    Type,
     Value,
     bytes_of,
+    choose,
     least,
     literal,
     shaped,
 )
 from tilefarm.codegen.native import scalar
-from tilefarm.codegen.native.body import Body, Lanes
+from tilefarm.codegen.native.body import Body, Lanes, Point
 from tilefarm.codegen.native.structure import contiguous, divides
+
+CHUNK_BYTES, BANKS_BYTES = 16, 128
+# How lines are kept from meeting in the same banks: not at all, by a chunk of padding after each,
+# or by permuting each line's chunks.
+ARRANGEMENTS = ("swizzled", "padded", "plain")
 
 
 @dataclass(frozen=True)
@@ -34,11 +46,24 @@ class Layout:
     tile: int
     block: int
     width: int  # the most elements in one copy
-    padding: int  # elements after each line
+    arrangement: str
+    bits: bool = False  # The operand stays 16 bits wide, for a matrix instruction.
+
+    @property
+    def element(self) -> Type:
+        return I16 if self.bits else scalar.register_type(self.operand.dtype)
+
+    @property
+    def chunk(self) -> int:
+        return CHUNK_BYTES // bytes_of(self.element)
 
     @property
     def k_inner(self) -> bool:
         return contiguous(self.operand, self.k)
+
+    @property
+    def inner(self) -> Expr:
+        return self.k if self.k_inner else self.outer
 
     @property
     def line(self) -> int:
@@ -50,84 +75,135 @@ class Layout:
 
     @property
     def pitch(self) -> int:
-        return self.line + self.padding
+        return self.line + self.chunk * (self.arrangement == "padded")
 
     @property
     def size(self) -> int:
-        """Bytes."""
-        return self.lines * self.pitch * bytes_of(scalar.register_type(self.operand.dtype))
+        """Bytes, in whole chunks."""
+        return -(-self.lines * self.pitch // self.chunk) * CHUNK_BYTES
 
     @property
     def vector(self) -> int:
         """The widest copy that never straddles the end of a line or of the operand."""
-        inner, width = self.k if self.k_inner else self.outer, self.width
-        while self.line % width or not divides(width, inner):
+        width = self.width
+        while self.line % width or not divides(width, self.inner):
             width //= 2
         return width
 
+    @property
+    def vectors(self) -> int:
+        return self.lines * self.line // self.vector
+
+    def copies_as_is(self, dispatch: Dispatch) -> bool:
+        """Whether each copy is 16 aligned bytes of a buffer, which need no conversion."""
+        load = self.operand
+        if load.op != "load" or self.vector != self.chunk:
+            return False
+        same = dtypes.size_of(load.dtype) == bytes_of(self.element)
+        aligned = indexing.divisor(load.args[0], {self.inner: self.chunk}) % self.chunk == 0
+        aligned &= dispatch.buffers[load.number].alignment % CHUNK_BYTES == 0
+        return same and aligned and indexing.stride(load.args[0], self.inner) == 1
+
 
 class Stage:
-    def __init__(self, body: Body, layout: Layout, origin: Mapping[Expr, Index]) -> None:
+    """Shared memory for `slots` blocks. `slot` is the one that stores and reads now go to."""
+
+    def __init__(
+        self, body: Body, layout: Layout, origin: Mapping[Expr, Index], slots: int = 1
+    ) -> None:
         self.body, self.b, self.layout, self.origin = body, body.b, layout, origin
-        self.element = scalar.register_type(layout.operand.dtype)
-        self.memory = self.b.scratch(layout.size)
-        self.width = layout.vector
-        self.cells = layout.lines * layout.line // self.width
-        self.copies = len(self._passes())  # per thread and block
+        self.memory = self.b.scratch(layout.size * slots)
+        self.slot: Index = 0
+        self._passes = range(0, layout.vectors, self.b.threads)
+        self.copies = len(self._passes)  # per thread and block
 
     def fetch(self, k0: Index) -> Values:
         """Load this thread's part of the block at `k0`, which is inside `k`, into registers."""
-        return [self._load(k0, *self._cell(first)[:2]) for first in self._passes()]
+        layout, vectors = self.layout, []
+        for first in self._passes:
+            point, inside = self._source(k0, *self._cell(first)[:2])
+            value = point.stored(layout.operand) if layout.bits else point.vector(layout.operand)
+            value = self.b.code.bitcast(value, shaped(layout.element, layout.vector))
+            if isinstance(inside, Flag):
+                zeros = literal(layout.element, 0, layout.vector)
+                value = self.b.code.select(inside.value, value, zeros)
+            vectors.append(value)
+        return vectors
 
     def commit(self, vectors: Values) -> None:
         """Store what `fetch` gave into shared memory."""
-        for first, vector in zip(self._passes(), vectors, strict=True):
+        for first, vector in zip(self._passes, vectors, strict=True):
             outer, step, mine = self._cell(first)
-            place, align = self.place(outer, step), self._alignment(self.width)
-            self.b.when(mine, partial(self.b.store, place, vector, align))
+            self.b.when(mine, partial(self._write, outer, step, vector))
+
+    def start_copy(self, k0: Index) -> None:
+        """`fetch` and `commit` in one, without waiting. The layout must copy as it is."""
+        assert isinstance(self.b, NvptxBuilder)
+        load = self.layout.operand
+        for first in self._passes:
+            outer, step, mine = self._cell(first)
+            point, inside = self._source(k0, outer, step)
+            source, size = point.address(load.number, load.args[0]), choose(inside, CHUNK_BYTES, 0)
+            self.b.when(mine, partial(self.b.copy_async, self.place(outer, step), source, size))
 
     def place(self, outer: Index, step: Index) -> Value:
-        line, within = (outer, step) if self.layout.k_inner else (step, outer)
-        return self.b.offset(self.memory, self.element, line * self.layout.pitch + within)
+        layout = self.layout
+        line, within = (outer, step) if layout.k_inner else (step, outer)
+        if layout.arrangement == "swizzled" and layout.line % layout.chunk == 0:
+            # Short lines share a row of banks, and so take the same permutation.
+            kinds = math.gcd(layout.line // layout.chunk, BANKS_BYTES // CHUNK_BYTES)
+            sharing = BANKS_BYTES // CHUNK_BYTES // kinds
+            within = within ^ line // sharing % kinds * layout.chunk
+        start = self.slot * (layout.size // bytes_of(layout.element))
+        return self.b.offset(self.memory, layout.element, start + (line * layout.pitch + within))
 
     def read(self, outer: Index, outers: int, step: Index, steps: int) -> list[list[Value]]:
         """The scalars `[step][outer]` of a patch that starts at multiples of its two sizes."""
 
         def run(outer: Index, step: Index, count: int) -> list[Value]:
-            kind = shaped(self.element, count)
-            return self.b.lanes(self.b.load(self.place(outer, step), kind, self._alignment(count)))
+            pieces = self._pieces(outer, step, count)
+            loads = (
+                self.b.load(p, shaped(self.layout.element, n), align) for p, n, align in pieces
+            )
+            return [scalar for vector in loads for scalar in self.b.lanes(vector)]
 
         if not self.layout.k_inner:
             return [run(outer, step + i, outers) for i in range(steps)]
         lines = [run(outer + i, step, steps) for i in range(outers)]
         return [list(column) for column in zip(*lines, strict=True)]
 
-    def _alignment(self, count: int) -> int:
-        pitch = self.layout.pitch
-        return min(16, bytes_of(self.element) * min(count, pitch & -pitch))
+    def _write(self, outer: Index, step: Index, vector: Value) -> None:
+        lanes = self.b.lanes(vector)
+        for i, (place, count, align) in enumerate(self._pieces(outer, step, len(lanes))):
+            self.b.store(place, self.b.vector(lanes[i * count : (i + 1) * count]), align)
 
-    def _passes(self) -> range:
-        return range(0, self.cells, self.b.threads)
+    def _pieces(self, outer: Index, step: Index, count: int) -> list[tuple[Value, int, int]]:
+        """The address, length and alignment of each chunk of a run along a line."""
+        layout, length = self.layout, min(count, self.layout.chunk)
+        align = bytes_of(layout.element) * math.gcd(length, layout.pitch)
+        moves = ((0, i) if layout.k_inner else (i, 0) for i in range(0, count, length))
+        return [(self.place(outer + down, step + on), length, align) for down, on in moves]
 
     def _cell(self, first: int) -> tuple[Index, Index, Condition]:
         """This thread's vector in one pass, and whether the block has that many vectors."""
-        cell, per_line = self.b.thread() + first, self.layout.line // self.width
+        layout, cell = self.layout, self.b.thread() + first
         mine: Condition = True
-        if first + self.b.threads > self.cells:
-            mine, cell = cell < self.cells, least(cell, self.cells - 1)
-        line, within = cell // per_line, cell % per_line * self.width
-        return (line, within, mine) if self.layout.k_inner else (within, line, mine)
+        if first + self.b.threads > layout.vectors:
+            mine, cell = cell < layout.vectors, least(cell, layout.vectors - 1)
+        per_line = layout.line // layout.vector
+        line, within = cell // per_line, cell % per_line * layout.vector
+        return (line, within, mine) if layout.k_inner else (within, line, mine)
 
-    def _load(self, k0: Index, outer: Index, step: Index) -> Value:
-        """Past the end of `k` the value is zero. Past the end of `outer` it is never used."""
+    def _source(self, k0: Index, outer: Index, step: Index) -> tuple[Point, Condition]:
+        """A vector of the operand, moved back inside it, and whether it counts.
+
+        Past the end of `k` it must become zeros. Past the end of `outer` it is never used.
+        """
         layout, body = self.layout, self.body
-        inner = layout.k if layout.k_inner else layout.outer
         at = {**self.origin, layout.outer: self.origin[layout.outer] + outer, layout.k: k0 + step}
         inside = divides(layout.block, layout.k) or at[layout.k] < body.extent(layout.k)
         for loop, tile in ((layout.outer, layout.tile), (layout.k, layout.block)):
             if not divides(tile, loop):
-                at[loop] = least(at[loop], body.extent(loop) - (self.width if loop == inner else 1))
-        value = body.at(at, Lanes(inner, self.width)).vector(layout.operand)
-        if isinstance(inside, Flag):
-            return self.b.code.select(inside.value, value, literal(self.element, 0, self.width))
-        return value
+                length = layout.vector if loop == layout.inner else 1
+                at[loop] = least(at[loop], body.extent(loop) - length)
+        return body.at(at, Lanes(layout.inner, layout.vector)), inside

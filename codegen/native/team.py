@@ -15,13 +15,18 @@ from tilefarm.codegen.llvm.values import (
     width_of,
 )
 from tilefarm.codegen.native import scalar
+from tilefarm.codegen.targets import Target
 
-STRATEGIES = ("shuffle", "tree", "serial")
+_IN_REGISTERS = ("shuffle", "dpp")
+
+
+def strategies(target: Target) -> tuple[str, ...]:
+    return ("shuffle", "tree", "serial", *["dpp"] * (target.kind == "hip"))
 
 
 def shared_slots(strategy: str, threads: int, lanes: int, subgroups: int) -> int:
     """How many copies of a thread's partial results pass through shared memory."""
-    if strategy == "shuffle":
+    if strategy in _IN_REGISTERS:
         return threads // lanes if subgroups > 1 else 0
     return threads if lanes * subgroups > 1 else 0
 
@@ -53,7 +58,7 @@ class Team:
         """Give every member the team's totals. All threads of the workgroup must get here."""
         if self.size == 1:
             return parts
-        if self.strategy == "shuffle":
+        if self.strategy in _IN_REGISTERS:
             return self._shuffle(op, parts)
         board = _Board(self, parts, self.size)
         board.put(self.member, parts)
@@ -71,9 +76,9 @@ class Team:
         return [scalar.operate(self.b, op, x, y) for x, y in zip(left, right, strict=True)]
 
     def _shuffle(self, op: str, parts: Values) -> Values:
-        b = self.b
+        b, dpp = self.b, self.strategy == "dpp"
         for level in range(self.lanes.bit_length() - 1):
-            parts = self._merge(op, parts, [b.swap(p, self.spacing << level) for p in parts])
+            parts = self._merge(op, parts, [b.swap(p, self.spacing << level, dpp) for p in parts])
         if self.subgroups == 1:
             return parts
         board = _Board(self, parts, self.subgroups)

@@ -11,10 +11,11 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.kernel import Geometry
 from tilefarm.codegen.llvm.builder import Builder, Values
+from tilefarm.codegen.llvm.lowerings import BUILDERS
 from tilefarm.codegen.llvm.values import Index, ceil_div, least
 from tilefarm.codegen.native.body import Body, Lanes
 from tilefarm.codegen.native.structure import divides
-from tilefarm.codegen.space import Config, Family
+from tilefarm.codegen.space import Choices, Config, Family
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE, Target
 
 Settings = TypeVar("Settings")
@@ -55,6 +56,11 @@ class Template(Family, Generic[Settings]):
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         self.dispatch, self.target = dispatch, target
+        self._tunables = BUILDERS[target.kind].tunables(target)
+
+    @abstractmethod
+    def parameters(self) -> Choices:
+        """The template's own share of `choices`."""
 
     @abstractmethod
     def legal(self, s: Settings) -> bool:
@@ -73,7 +79,11 @@ class Template(Family, Generic[Settings]):
         """Write the kernel with `b`, the target's builder."""
 
     def read(self, config: Config) -> Settings:
-        return self.settings(**{k: v for k, v in config.items() if k != "template"})
+        others = {"template", *self._tunables}
+        return self.settings(**{k: v for k, v in config.items() if k not in others})
+
+    def choices(self) -> Choices:
+        return self.parameters() | self._tunables
 
     def fits(self, config: Config) -> bool:
         threads = int(config.get("workgroup_size", 1))
@@ -127,6 +137,19 @@ def origins(body: Body, tiles: Tiles) -> dict[Expr, Index]:
     counts = [ceil_div(body.extent(loop), tile) for loop, tile in tiles.items()]
     positions = split(body.b.group(), counts)
     return {loop: at * tile for (loop, tile), at in zip(tiles.items(), positions, strict=True)}
+
+
+def grouped_origins(body: Body, tiles: Tiles, group: int) -> dict[Expr, Index]:
+    """As `origins`, but the last two loops are covered in bands of `group` tiles, each down and
+    then across. Workgroups that run at the same time then share more of both operands."""
+    origin, (m, n) = origins(body, tiles), list(tiles)[-2:]
+    if group == 1:
+        return origin
+    rows, columns = (ceil_div(body.extent(loop), tiles[loop]) for loop in (m, n))
+    row, column = origin[m] // tiles[m], origin[n] // tiles[n]
+    top = row // group * group
+    within, height = (row - top) * columns + column, least(group, rows - top)
+    return {**origin, m: (top + within % height) * tiles[m], n: within // height * tiles[n]}
 
 
 def span(body: Body, loop: Expr, start: Index, tile: int) -> Index:

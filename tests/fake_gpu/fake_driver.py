@@ -172,7 +172,7 @@ class FakeGpu:
     def launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         kernel, case = self.handles[function]
         require(gx * gy * gz > 0 and 0 < bx * by * bz <= 1024 and not extra, INVALID_VALUE)
-        fault = self.faults.get(str(bx)) if kernel.generator == "native" else None
+        fault = self.faults.get(str(bx)) if kernel.generator == "native" and case.expected else None
         require(fault != "refuse", OUT_OF_RESOURCES)
         if fault == "hang":
             time.sleep(3600)
@@ -180,7 +180,8 @@ class FakeGpu:
         self.clock_us += 0 if self.gate else LAUNCH_COST_US
         self.clock_us += scripted_us(kernel) * (COLD_FACTOR if self.cold else 1)
         self.cold = False
-        if not self.fresh:  # Only the first launch on new inputs is ever looked at.
+        # Only the first launch on new inputs is ever looked at.
+        if not self.fresh or not case.expected:
             return
         self.fresh = False
         kinds = [ctypes.c_uint64] * case.dispatch.bindings + [

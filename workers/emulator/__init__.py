@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -14,6 +15,28 @@ from tilefarm.workers.memory import aligned
 ACCESS_BUDGET = 4_000_000
 FEWEST_WORKGROUPS = 4
 THREAD_COST = 40  # Starting a thread takes as long as this many accesses.
+
+
+class Emulation:
+    """A kernel on a copy of a case's memory."""
+
+    def __init__(self, emulator: Emulator, kernel: Kernel, case: Case) -> None:
+        self.emulator, self.kernel, self.grid = emulator, kernel, kernel.geometry.grid(case.launch)
+        self.memory = [aligned(len(image)) for image in case.images]
+        for block, image in zip(self.memory, case.images, strict=True):
+            block[:] = image
+        bases = [
+            block.ctypes.data + at for block, at in zip(self.memory, case.origins, strict=True)
+        ]
+        self._spans = [Span(bases[r.binding] + r.start, r.size, r.written) for r in case.regions]
+        self._arguments = [*bases, *case.launch.constants]
+
+    def run(self, workgroups: Iterable[int]) -> int:
+        """Returns the number of accesses to memory."""
+        size, shared = self.kernel.geometry.workgroup_size, self.kernel.dynamic_shared_bytes
+        return self.emulator.launch(
+            self.grid, size, self._arguments, self._spans, workgroups, shared
+        )
 
 
 def check(
@@ -33,20 +56,9 @@ def check(
 def _check(
     emulator: Emulator, kernel: Kernel, case: Case, tolerance: Tolerance | None, budget: float
 ) -> tuple[int, int]:
-    memory = [aligned(len(image)) for image in case.images]
-    for block, image in zip(memory, case.images, strict=True):
-        block[:] = image
-    bases = [block.ctypes.data + at for block, at in zip(memory, case.origins, strict=True)]
-    spans = [Span(bases[r.binding] + r.start, r.size, r.written) for r in case.regions]
-    grid, size = kernel.geometry.grid(case.launch), kernel.geometry.workgroup_size
-    groups, arguments = math.prod(grid), [*bases, *case.launch.constants]
-
-    def run(workgroups: list[int]) -> int:
-        return emulator.launch(
-            grid, size, arguments, spans, workgroups, kernel.dynamic_shared_bytes
-        )
-
-    cost = run([0] if groups else []) + THREAD_COST * math.prod(size)
+    emulation = Emulation(emulator, kernel, case)
+    run, memory, groups = emulation.run, emulation.memory, math.prod(emulation.grid)
+    cost = run([0] if groups else []) + THREAD_COST * math.prod(kernel.geometry.workgroup_size)
     chosen = int(min(groups, max(FEWEST_WORKGROUPS, budget / cost)))
     if chosen < groups:
         _check_share(case, memory, groups)

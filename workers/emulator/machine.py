@@ -28,6 +28,7 @@ _FAULTS = {
     3: "an access outside shared memory, at byte {address}",
     4: "a race on byte {address} of shared memory",
     5: "threads stop at different barriers or shuffles",
+    6: "more asynchronous copies under way than the emulator can hold",
 }
 
 
@@ -83,8 +84,12 @@ class Emulator:
         spans: Sequence[Span],
         workgroups: Iterable[int] | None = None,
         dynamic_shared_bytes: int = 0,
+        log: np.ndarray | None = None,
     ) -> int:
-        """Run `workgroups`, or all. Pointers are host addresses. Returns the number of accesses."""
+        """Run `workgroups`, or all. Pointers are host addresses. Returns the number of accesses.
+
+        The rows of `log` receive the first subgroup's accesses; see `emu.log` in runtime.ll.
+        """
         if len(spans) > MAX_REGIONS or len(arguments) > MAX_ARGUMENTS:
             raise NotEmulated("the kernel has too many arguments")
         bounds = [n for s in spans for n in (s.address, s.address + s.size, s.writable)]
@@ -99,6 +104,9 @@ class Emulator:
             "shared_bytes": [self.translation.shared_bytes + dynamic_shared_bytes],
             "accesses": [0],
             "fault": [0],
+            "log": [0 if log is None else log.ctypes.data],
+            "log_room": [0 if log is None else len(log)],
+            "logged": [0],
         }
         for name, values in settings.items():
             self.runtime.set(name, values)

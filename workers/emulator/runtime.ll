@@ -9,6 +9,7 @@ declare void @_longjmp(ptr, i32) noreturn
 
 %jump = type [64 x i64]
 %region = type {i64, i64, i64} ; first address, address past the end, whether it may be written
+%copy = type {ptr, ptr, i64, i64} ; target, source, bytes, group
 
 @emu.entry = global ptr null ; calls the kernel with @emu.args
 @emu.args = global [128 x i64] zeroinitializer
@@ -23,6 +24,10 @@ declare void @_longjmp(ptr, i32) noreturn
 @emu.shared = global [262144 x i8] zeroinitializer, align 256
 @emu.shared_bytes = global i64 0
 @emu.accesses = global i64 0
+; The first subgroup's accesses, while there is room: line, thread, address, bytes, whether written.
+@emu.log = global ptr null
+@emu.log_room = global i64 0
+@emu.logged = global i64 0
 @emu.fault = global [4 x i64] zeroinitializer ; kind, line, address, thread
 
 @thread = internal global i64 0
@@ -38,7 +43,12 @@ declare void @_longjmp(ptr, i32) noreturn
 @reader = internal global [262144 x i64] zeroinitializer
 ; Exchanges alternate between two mailboxes, so a fast lane cannot overwrite what a slow one needs.
 @turn = internal global [1024 x i64] zeroinitializer
-@mail = internal global [2048 x i64] zeroinitializer
+@mail = internal global [2048 x i64] zeroinitializer, align 64
+; Each thread's ring of asynchronous copies.
+@copies = internal global [1024 x [256 x %copy]] zeroinitializer
+@started = internal global [1024 x i64] zeroinitializer
+@landed = internal global [1024 x i64] zeroinitializer
+@committed = internal global [1024 x i64] zeroinitializer
 
 define internal i64 @get(ptr %array, i64 %i) alwaysinline {
   %p = getelementptr i64, ptr %array, i64 %i
@@ -155,6 +165,7 @@ define void @emu.run_workgroup() {
 entry:
   call void @llvm.memset.p0.i64(ptr @state, i8 0, i64 8192, i1 false)
   call void @llvm.memset.p0.i64(ptr @turn, i8 0, i64 8192, i1 false)
+  call void @llvm.memcpy.p0.p0.i64(ptr @landed, ptr @started, i64 8192, i1 false)
   %shared = load i64, ptr @emu.shared_bytes
   call void @llvm.memset.p0.i64(ptr @emu.shared, i8 -1, i64 %shared, i1 false) ; reads as NaN
   %wave = load i64, ptr @emu.wave
@@ -190,7 +201,8 @@ done:
 
 ; Checks, called before each access
 
-define internal i64 @aligned_address(ptr %p, i64 %align, i64 %line) alwaysinline {
+define internal i64 @aligned_address(ptr %p, i64 %bytes, i64 %align, i64 %write, i64 %line)
+    alwaysinline {
   %count = load i64, ptr @emu.accesses
   %counted = add i64 %count, 1
   store i64 %counted, ptr @emu.accesses
@@ -203,12 +215,34 @@ bad:
   call void @fail(i64 1, i64 %line, i64 %address)
   unreachable
 good:
+  %n = load i64, ptr @emu.logged
+  %room = load i64, ptr @emu.log_room
+  %t = load i64, ptr @thread
+  %wave = load i64, ptr @emu.wave
+  %fits = icmp ult i64 %n, %room
+  %first = icmp ult i64 %t, %wave
+  %real = icmp sgt i64 %line, 0
+  %wanted = and i1 %first, %real
+  %logs = and i1 %fits, %wanted
+  br i1 %logs, label %log, label %done
+log:
+  %base = load ptr, ptr @emu.log
+  %row = getelementptr [5 x i64], ptr %base, i64 %n
+  call void @put(ptr %row, i64 0, i64 %line)
+  call void @put(ptr %row, i64 1, i64 %t)
+  call void @put(ptr %row, i64 2, i64 %address)
+  call void @put(ptr %row, i64 3, i64 %bytes)
+  call void @put(ptr %row, i64 4, i64 %write)
+  %n1 = add i64 %n, 1
+  store i64 %n1, ptr @emu.logged
+  br label %done
+done:
   ret i64 %address
 }
 
 define void @emu.touch_global(ptr %p, i64 %bytes, i64 %align, i64 %write, i64 %line) {
 entry:
-  %address = call i64 @aligned_address(ptr %p, i64 %align, i64 %line)
+  %address = call i64 @aligned_address(ptr %p, i64 %bytes, i64 %align, i64 %write, i64 %line)
   %end = add i64 %address, %bytes
   br label %search
 search:
@@ -244,7 +278,7 @@ define internal i1 @by_another(i64 %seen, i64 %epoch, i64 %stamp) alwaysinline {
 ; Between two barriers, a byte that one thread writes belongs to that thread alone.
 define void @emu.touch_shared(ptr %p, i64 %bytes, i64 %align, i64 %write, i64 %line) {
 entry:
-  %address = call i64 @aligned_address(ptr %p, i64 %align, i64 %line)
+  %address = call i64 @aligned_address(ptr %p, i64 %bytes, i64 %align, i64 %write, i64 %line)
   %first = sub i64 %address, ptrtoint (ptr @emu.shared to i64)
   %end = add i64 %first, %bytes
   %size = load i64, ptr @emu.shared_bytes
@@ -304,28 +338,117 @@ define i32 @emu.lane() {
   ret i32 %short
 }
 
-; Offers %word to the subgroup, and returns what lane %source offered.
-define i32 @emu.exchange(i32 %word, i32 %source) {
+; The subgroup's mailbox for this exchange. Each lane writes to it, calls @emu.meet, and reads.
+define ptr @emu.mailbox() {
   %t = load i64, ptr @thread
   %last = call i64 @get(ptr @turn, i64 %t)
   %box = xor i64 %last, 1024
   call void @put(ptr @turn, i64 %t, i64 %box)
-  %mine = add i64 %box, %t
-  %wide = zext i32 %word to i64
-  call void @put(ptr @mail, i64 %mine, i64 %wide)
+  %p = getelementptr i64, ptr @mail, i64 %box
+  ret ptr %p
+}
+
+define void @emu.meet() {
   %line = load i64, ptr @line
   %where = sub i64 0, %line
   call void @wait(i64 %where)
-  %wave = load i64, ptr @emu.wave
-  %lanes = sub i64 %wave, 1
-  %asked = zext i32 %source to i64
-  %lane = and i64 %asked, %lanes
-  %others = xor i64 %lanes, -1
-  %base = and i64 %mine, %others
-  %theirs = add i64 %base, %lane
-  %got = call i64 @get(ptr @mail, i64 %theirs)
-  %short = trunc i64 %got to i32
-  ret i32 %short
+  ret void
+}
+
+; Offers %word to the subgroup, and returns what lane %source offered.
+define i32 @emu.exchange(i32 %word, i32 %source) {
+  %box = call ptr @emu.mailbox()
+  %lane = call i32 @emu.lane()
+  %mine = getelementptr i32, ptr %box, i32 %lane
+  store i32 %word, ptr %mine
+  call void @emu.meet()
+  %wave = load i32, ptr @emu.wave
+  %wrapped = urem i32 %source, %wave
+  %theirs = getelementptr i32, ptr %box, i32 %wrapped
+  %got = load i32, ptr %theirs
+  ret i32 %got
+}
+
+; Reads 16 bytes of shared memory on behalf of the intrinsic that is running.
+define void @emu.read_row(ptr %to, ptr %from) {
+  %line = load i64, ptr @line
+  call void @emu.touch_shared(ptr %from, i64 16, i64 16, i64 0, i64 %line)
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 16, i1 false)
+  ret void
+}
+
+; An asynchronous copy lands as late as it may. Until then its target holds NaN, and it counts as
+; a write both when it starts and when it lands.
+define void @emu.start_copy(ptr %to, ptr %from, i32 %bytes) {
+entry:
+  %line = load i64, ptr @line
+  %t = load i64, ptr @thread
+  %head = call i64 @get(ptr @started, i64 %t)
+  %tail = call i64 @get(ptr @landed, i64 %t)
+  %pending = sub i64 %head, %tail
+  %room = icmp ult i64 %pending, 256
+  br i1 %room, label %claim, label %full
+full:
+  call void @fail(i64 6, i64 %line, i64 0)
+  unreachable
+claim:
+  call void @emu.touch_shared(ptr %to, i64 16, i64 16, i64 1, i64 %line)
+  call void @llvm.memset.p0.i64(ptr %to, i8 -1, i64 16, i1 false)
+  %size = zext i32 %bytes to i64
+  call void @emu.touch_global(ptr %from, i64 %size, i64 16, i64 0, i64 %line)
+  %slot = urem i64 %head, 256
+  %copy = getelementptr [256 x %copy], ptr @copies, i64 %t, i64 %slot
+  %group = call i64 @get(ptr @committed, i64 %t)
+  %c0 = insertvalue %copy poison, ptr %to, 0
+  %c1 = insertvalue %copy %c0, ptr %from, 1
+  %c2 = insertvalue %copy %c1, i64 %size, 2
+  %c3 = insertvalue %copy %c2, i64 %group, 3
+  store %copy %c3, ptr %copy
+  %next = add i64 %head, 1
+  call void @put(ptr @started, i64 %t, i64 %next)
+  ret void
+}
+
+define void @emu.commit_copies() {
+  %t = load i64, ptr @thread
+  %groups = call i64 @get(ptr @committed, i64 %t)
+  %more = add i64 %groups, 1
+  call void @put(ptr @committed, i64 %t, i64 %more)
+  ret void
+}
+
+define void @emu.await_copies(i32 %newest) {
+entry:
+  %t = load i64, ptr @thread
+  %head = call i64 @get(ptr @started, i64 %t)
+  %groups = call i64 @get(ptr @committed, i64 %t)
+  %spared = zext i32 %newest to i64
+  %due = sub i64 %groups, %spared
+  br label %oldest
+oldest:
+  %tail = call i64 @get(ptr @landed, i64 %t)
+  %slot = urem i64 %tail, 256
+  %p = getelementptr [256 x %copy], ptr @copies, i64 %t, i64 %slot
+  %copy = load %copy, ptr %p
+  %group = extractvalue %copy %copy, 3
+  %exists = icmp ult i64 %tail, %head
+  %old = icmp slt i64 %group, %due
+  %lands = and i1 %exists, %old
+  br i1 %lands, label %land, label %done
+land:
+  %to = extractvalue %copy %copy, 0
+  %from = extractvalue %copy %copy, 1
+  %size = extractvalue %copy %copy, 2
+  %line = load i64, ptr @line
+  %unlogged = sub i64 0, %line
+  call void @emu.touch_shared(ptr %to, i64 16, i64 16, i64 1, i64 %unlogged)
+  call void @llvm.memset.p0.i64(ptr %to, i8 0, i64 16, i1 false)
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %size, i1 false)
+  %next = add i64 %tail, 1
+  call void @put(ptr @landed, i64 %t, i64 %next)
+  br label %oldest
+done:
+  ret void
 }
 
 define i32 @emu.thread_id(i64 %axis) {

@@ -4,11 +4,13 @@ import math
 import re
 from dataclasses import dataclass
 
+from tilefarm.workers.emulator import intrinsics
+
 _SIZES = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
 _TYPE = r"<\d+ x \w+>|\w+"
 _ACCESS = re.compile(
     rf"\s*(?:%\S+ = )?(load|store) (?:volatile )?({_TYPE}).*?, "
-    r"ptr addrspace\(([13])\) (.+?), align (\d+)"
+    r"ptr addrspace\(([137])\) (.+?), align (\d+)"
 )
 _SHARED = re.compile(r"(@\S+) = .*addrspace\(3\) global (\[.*\]|\w+)")
 _INTRINSIC = re.compile(r"@llvm\.((?:nvvm|amdgcn)\.[\w.]+)")
@@ -16,60 +18,6 @@ _DROPPED = re.compile(
     r"\s*(target |attributes |fence |source_filename)|declare .*@llvm\.(nvvm|amdgcn)\."
 )
 _FOREIGN = re.compile(r" addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected")
-
-_DECLARATIONS = """
-@emu.args = external global i64
-@emu.group = external global i64
-@emu.grid = external global i64
-declare void @emu.touch_global(ptr, i64, i64, i64, i64)
-declare void @emu.touch_shared(ptr, i64, i64, i64, i64)
-declare void @emu.at_line(i64)
-declare void @emu.barrier()
-declare i32 @emu.lane()
-declare i32 @emu.exchange(i32, i32)
-declare i32 @emu.thread_id(i64)
-declare i32 @emu.read(ptr, i64)
-"""
-
-
-def _returns(call: str) -> tuple[str, str, str]:
-    return "i32", "", f"%r = call i32 @emu.{call}\nret i32 %r"
-
-
-def _butterfly(kind: str) -> tuple[str, str, str]:
-    body = f"""%word = bitcast {kind} %value to i32
-        %lane = call i32 @emu.lane()
-        %source = xor i32 %lane, %distance
-        %got = call i32 @emu.exchange(i32 %word, i32 %source)
-        %r = bitcast i32 %got to {kind}
-        ret {kind} %r"""
-    return kind, f"i32 %members, {kind} %value, i32 %distance, i32 %clamp", body
-
-
-# The result type, parameters and body of each intrinsic that the emulator has.
-_INTRINSICS = {
-    "nvvm.barrier.cta.sync.aligned.all": ("void", "i32 %id", "call void @emu.barrier()\nret void"),
-    "amdgcn.s.barrier": ("void", "", "call void @emu.barrier()\nret void"),
-    "nvvm.shfl.sync.bfly.i32": _butterfly("i32"),
-    "nvvm.shfl.sync.bfly.f32": _butterfly("float"),
-    "amdgcn.ds.bpermute": (
-        "i32",
-        "i32 %address, i32 %word",
-        """%source = lshr i32 %address, 2
-        %r = call i32 @emu.exchange(i32 %word, i32 %source)
-        ret i32 %r""",
-    ),
-} | {
-    f"{name}.{letter}": _returns(call.format(axis))
-    for axis, letter in enumerate("xyz")
-    for name, call in {
-        "nvvm.read.ptx.sreg.tid": "thread_id(i64 {})",
-        "nvvm.read.ptx.sreg.ctaid": "read(ptr @emu.group, i64 {})",
-        "nvvm.read.ptx.sreg.nctaid": "read(ptr @emu.grid, i64 {})",
-        "amdgcn.workitem.id": "thread_id(i64 {})",
-        "amdgcn.workgroup.id": "read(ptr @emu.group, i64 {})",
-    }.items()
-}
 
 
 class NotEmulated(Exception):
@@ -111,7 +59,7 @@ def translate(text: str, shared_address: int) -> Translation:
         places[variable[1]] = f"inttoptr (i64 {shared_address + start} to ptr)"
         used = start + _size_of(variable[2])
 
-    out, needed = [_DECLARATIONS], set()
+    out, needed = [intrinsics.DECLARATIONS], dict[str, str]()
     for number, line in enumerate(lines):
         if _DROPPED.match(line) or _SHARED.match(line):
             continue
@@ -123,18 +71,18 @@ def translate(text: str, shared_address: int) -> Translation:
                 f"call void @emu.{check}(ptr {pointer}, {', '.join(f'i64 {n}' for n in numbers)})"
             )
         elif intrinsic := _INTRINSIC.search(line):
-            if intrinsic[1] not in _INTRINSICS:
-                raise NotEmulated(f"the emulator lacks llvm.{intrinsic[1]}")
-            needed.add(intrinsic[1])
+            name = intrinsic[1]
+            if not (definition := intrinsics.define(name)):
+                raise NotEmulated(f"the emulator lacks llvm.{name}")
+            needed[name] = definition
             out.append(f"call void @emu.at_line(i64 {number})")
             line = _INTRINSIC.sub(r"@emu.\1", line)
         elif re.search(r"\b(atomicrmw|cmpxchg|asm) ", line):
             raise NotEmulated(f"the emulator cannot run: {line.strip()}")
         out.append(line)
-    for name in sorted(needed):
-        result, parameters, body = _INTRINSICS[name]
-        out.append(f"define internal {result} @emu.{name}({parameters}) {{\n{body}\n}}")
+    out += needed.values()
     out.append(_entry(next(line for line in lines if re.match(r"define .*_kernel void", line))))
-    whole = _FOREIGN.sub("", "\n".join(out))
+    # With one address space left, a cast between two is no cast at all.
+    whole = _FOREIGN.sub("", "\n".join(out)).replace("addrspacecast", "bitcast")
     whole = re.sub(r"@[\w.]+", lambda name: places.get(name[0], name[0]), whole)
     return Translation(whole, lines, used)

@@ -1,0 +1,142 @@
+"""Matrix instructions, as one operation for both vendors: a 16x16x16 product per subgroup."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from llvmlite import ir
+
+from tilefarm.codegen.llvm.values import F16, F32, I16, I32, Index, Value, literal, shaped
+
+if TYPE_CHECKING:
+    from tilefarm.codegen.llvm.gpu import GpuBuilder
+
+TILE = 16
+CHUNK = 8  # Elements in 16 bytes. Only those of one chunk are sure to lie side by side.
+
+# The address in shared memory of an operand's element, by its row or column and its step of k.
+Place = Callable[[Index, Index], Value]
+
+
+class MatrixUnit(ABC):
+    """Each lane holds a part of each tile. Operands are f16 or bf16 bits, and sums are f32."""
+
+    sums: int  # per lane and tile
+    operand_words: int  # per lane and tile
+    run: int  # of a lane's sums that lie side by side along n
+
+    def __init__(self, b: "GpuBuilder", dtype: str) -> None:
+        self.b, self.dtype = b, dtype
+        self.lane = b.thread() % b.target.subgroup_size
+
+    def zero(self) -> Value:
+        return literal(F32, 0.0, self.sums)
+
+    @abstractmethod
+    def load(self, place: Place, k_inner: bool) -> Value:
+        """This lane's part of a tile of either operand."""
+
+    @abstractmethod
+    def multiply(self, a: Value, b: Value, sums: Value) -> Value: ...
+
+    @abstractmethod
+    def position(self, i: int) -> tuple[Index, Index]:
+        """The row and the column, within the tile, of this lane's sum number `i`."""
+
+
+class MmaSync(MatrixUnit):
+    """NVIDIA, from sm_80: `ldmatrix`, then one m16n8k16 for each half of the columns."""
+
+    sums, run, operand_words = 8, 2, 4
+
+    def load(self, place: Place, k_inner: bool) -> Value:
+        # Each lane names one row of one of four 8x8 matrices. The second and the fourth hold the
+        # last eight rows or columns, and the last two hold the last eight steps of k.
+        row, late_outer, late_k = self.lane % 8, self.lane // 8 % 2 * 8, self.lane // 16 * 8
+        pointer = place(late_outer + row, late_k) if k_inner else place(late_outer, late_k + row)
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'' if k_inner else '.trans'}.b16.p3"
+        words = self.b.call(name, ir.LiteralStructType([I32] * 4), pointer)
+        return self.b.vector([self.b.code.extract_value(words, i) for i in range(4)])
+
+    def multiply(self, a: Value, b: Value, sums: Value) -> Value:
+        code, result = self.b.code, ir.LiteralStructType([F32] * 4)
+        kind, suffix = (shaped(F16, 2), "f32.f32") if self.dtype == "f16" else (I32, "bf16")
+        left, right = ([code.bitcast(w, kind) for w in self.b.lanes(x)] for x in (a, b))
+        totals, name = self.b.lanes(sums), f"llvm.nvvm.mma.m16n8k16.row.col.{suffix}"
+        halves = [
+            self.b.call(name, result, *left, *right[half::2], *totals[4 * half : 4 * half + 4])
+            for half in (0, 1)
+        ]
+        return self.b.vector([code.extract_value(half, i) for half in halves for i in range(4)])
+
+    def position(self, i: int) -> tuple[Index, Index]:
+        return self.lane // 4 + i // 2 % 2 * 8, self.lane % 4 * 2 + (i // 4 * 8 + i % 2)
+
+
+class _AmdUnit(MatrixUnit):
+    """A lane holds `depth` steps of k of one row or column.
+
+    The hardware gives each lane sums of one column. So the operands change places, which computes
+    the transposed product, and leaves a lane with neighbours in one row to store.
+    """
+
+    depth: int
+
+    @abstractmethod
+    def _instruction(self, first: Value, second: Value, sums: Value) -> Value: ...
+
+    def load(self, place: Place, k_inner: bool) -> Value:
+        b, outer, first = self.b, self.lane % TILE, self.lane // TILE * self.depth % TILE
+        count = min(self.depth, CHUNK) if k_inner else 1
+        pieces = (
+            b.load(place(outer, first + i), shaped(I16, count), 2 * count)
+            for i in range(0, self.depth, count)
+        )
+        return b.vector([element for piece in pieces for element in b.lanes(piece)])
+
+    def multiply(self, a: Value, b: Value, sums: Value) -> Value:
+        kind = shaped(F16 if self.dtype == "f16" else I16, self.depth)
+        return self._instruction(self.b.code.bitcast(b, kind), self.b.code.bitcast(a, kind), sums)
+
+    def position(self, i: int) -> tuple[Index, Index]:
+        return self.lane % TILE, self.lane // TILE * self.run + i
+
+
+class Mfma(_AmdUnit):
+    """AMD's CDNA chips, with 64 lanes."""
+
+    sums = run = depth = 4
+    operand_words = 2
+
+    def _instruction(self, first: Value, second: Value, sums: Value) -> Value:
+        name = f"llvm.amdgcn.mfma.f32.16x16x16{'f16' if self.dtype == 'f16' else 'bf16.1k'}"
+        return self.b.call(name, sums.type, first, second, sums, *[literal(I32, 0)] * 3)
+
+
+class Wmma12(_AmdUnit):
+    """AMD's gfx12."""
+
+    sums = run = depth = 8
+    operand_words = 4
+
+    def _instruction(self, first: Value, second: Value, sums: Value) -> Value:
+        operand = f"v{self.depth}{'f16' if self.dtype == 'f16' else 'i16'}"
+        name = f"llvm.amdgcn.wmma.f32.16x16x16.{self.dtype}.v8f32.{operand}"
+        return self.b.call(name, sums.type, first, second, sums)
+
+
+class Wmma11(Wmma12):
+    """AMD's gfx11. Both halves of the subgroup hold all of k, and take turns in the result."""
+
+    run, depth, operand_words = 1, 16, 8
+
+    def position(self, i: int) -> tuple[Index, Index]:
+        return self.lane % TILE, self.lane // TILE + 2 * i
+
+
+def unit_for(chip: str) -> type[MatrixUnit] | None:
+    if chip.startswith("sm_"):
+        return MmaSync if chip != "sm_75" else None
+    if chip in ("gfx90a", "gfx942", "gfx950"):
+        return Mfma
+    return {"gfx11": Wmma11, "gfx12": Wmma12}.get(chip[:5])

@@ -1,0 +1,115 @@
+"""Kernels that find a device's limits, and what a dispatch asks of them."""
+
+import math
+from dataclasses import dataclass
+
+from tilefarm.codegen import dtypes, expr, native
+from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
+from tilefarm.codegen.expr import Expr, const
+from tilefarm.codegen.kernel import Geometry, Kernel
+from tilefarm.codegen.llvm import matrix
+from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.gpu import GpuBuilder
+from tilefarm.codegen.llvm.lowerings import BUILDERS
+from tilefarm.codegen.llvm.values import F32, I16, Index, literal, raw, shaped
+from tilefarm.codegen.native import scalar, structure
+from tilefarm.codegen.native.gpu_matrix import matrix_type
+from tilefarm.codegen.targets import Target
+
+NAME = "tilefarm_peak"
+STEPS = 4096
+_FREE = {"const", "load", "extf", "truncf", "bitcast", "select"}
+
+
+@dataclass(frozen=True)
+class Demand:
+    bytes: int  # read and written, each once
+    flops: int  # A function such as exp counts as one.
+    unit: str  # `matrix` or `vector`: the arithmetic that limits it
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The best of the probes for one `limit` gives it, as `amount` per second."""
+
+    limit: str  # `copy` and `fill` count bytes; `vector` and `matrix` count operations.
+    kernel: Kernel
+    amount: int
+
+
+def demand(dispatch: Dispatch, launch: Launch, target: Target) -> Demand:
+    def points(loops: frozenset[Expr]) -> int:
+        return math.prod(launch.value(loop.extent) for loop in loops)
+
+    def moved(buffer: int, indices: list[Expr]) -> int:
+        described = dispatch.buffers[buffer]
+        elements = min(launch.value(described.length), sum(points(i.loops) for i in indices))
+        return elements * dtypes.size_of(described.dtype)
+
+    size = sum(
+        moved(i, [load.args[0] for load in dispatch.loads if load.attr == i])
+        + moved(i, [store.index for store in dispatch.stores if store.buffer == i])
+        for i in range(len(dispatch.buffers))
+    )
+    floats = (n for n in dispatch.body if dtypes.is_float(n.dtype) and n.op not in _FREE)
+    flops = sum(points(n.loops | {n.args[0]} if n.op == "reduce" else n.loops) for n in floats)
+    shape = structure.contraction(dispatch)
+    return Demand(size, flops, "matrix" if shape and matrix_type(shape, target) else "vector")
+
+
+def memory(target: Target) -> Dispatch:
+    """The two buffers that the probes run on, each far larger than the caches."""
+    length = const((256 << 20 if target.is_gpu else 64 << 20) // 4)
+    buffers = tuple(Buffer(binding, const(0), length, "f32", 64) for binding in (0, 1))
+    return Dispatch(NAME, 2, 0, buffers, (structure.UNIT,), ())
+
+
+def probes(target: Target) -> list[Probe]:
+    found = [*_streams(target, "copy"), *_streams(target, "fill"), _arithmetic(target, "vector")]
+    has_matrices = target.is_gpu and matrix.unit_for(target.chip)
+    return [*found, _arithmetic(target, "matrix")] if has_matrices else found
+
+
+def _streams(target: Target, limit: str) -> list[Probe]:
+    buffers = memory(target).buffers
+    i = expr.loop(0, buffers[0].length)
+    value = Expr("load", "f32", [i], 0) if limit == "copy" else const(1, "f32")
+    dispatch = Dispatch(NAME, 2, 0, buffers, (i,), (Store(1, i, value),))
+    size = demand(dispatch, Launch(), target).bytes
+    configs = native.space(dispatch, target, Launch()).starts()[:2]
+    return [Probe(limit, native.build(dispatch, target, config), size) for config in configs]
+
+
+def _arithmetic(target: Target, limit: str) -> Probe:
+    """Independent chains of multiply-adds, on values that stay in registers."""
+    threads, groups = (256, 4096) if target.is_gpu else (1, 64)
+    subgroup = target.subgroup_size if target.is_gpu else None
+    geometry = Geometry((threads, 1, 1), subgroup, (const(groups), const(1), const(1)))
+    b = BUILDERS[target.kind](target, NAME, 2, 0, geometry)
+    width, chains = (1, 16) if target.is_gpu else (target.vector_bytes // 4, 12)
+    if limit == "matrix":
+        assert isinstance(b, GpuBuilder)
+        kind = matrix.unit_for(target.chip)
+        assert kind
+        unit, chains = kind(b, "f16"), 4
+        tile = b.scratch(2 * matrix.TILE**2)
+        one = literal(I16, 0x3C00)
+        b.store(b.offset(tile, I16, b.thread()), one, 2)
+        b.barrier()
+        x = unit.load(lambda outer, k: b.offset(tile, I16, outer * matrix.TILE + k), True)
+        width, per_step = unit.sums, 2 * matrix.TILE**3 // target.subgroup_size
+    else:
+        # Not a literal, or LLVM would compute the chains itself.
+        x = b.splat(b.code.sitofp(raw(b.group()), F32), width)
+        per_step = 2 * width
+
+    def step(_: Index, sums: Values) -> Values:
+        if limit == "matrix":
+            return [unit.multiply(x, x, total) for total in sums]
+        return [scalar.multiply_add(b, x, x, total) for total in sums]
+
+    sums = b.fold(0, STEPS, 1, step, [literal(F32, i, width) for i in range(chains)], unroll=8)
+    for i, total in enumerate(sums):
+        place = b.offset(b.bindings[1], shaped(F32, width), b.thread() * chains + i)
+        b.store(place, total, 4)
+    return Probe(limit, b.compile(), groups * threads * STEPS * chains * per_step)

@@ -1,0 +1,269 @@
+"""The GPUs' intrinsics, as LLVM IR over the runtime's few operations.
+
+The lane layouts of the matrix instructions owe nothing to our generator. The tests hold them
+against IREE, by running its matrix kernels here.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+DECLARATIONS = """
+@emu.args = external global i64
+@emu.group = external global i64
+@emu.grid = external global i64
+declare void @emu.touch_global(ptr, i64, i64, i64, i64)
+declare void @emu.touch_shared(ptr, i64, i64, i64, i64)
+declare void @emu.at_line(i64)
+declare void @emu.barrier()
+declare i32 @emu.lane()
+declare ptr @emu.mailbox()
+declare void @emu.meet()
+declare i32 @emu.exchange(i32, i32)
+declare void @emu.read_row(ptr, ptr)
+declare void @emu.start_copy(ptr, ptr, i32)
+declare void @emu.commit_copies()
+declare void @emu.await_copies(i32)
+declare i32 @emu.thread_id(i64)
+declare i32 @emu.read(ptr, i64)
+"""
+
+# The result type, the parameters and the lines of the body.
+Definition = tuple[str, str, list[str]]
+Position = Callable[[int, int], tuple[int, int]]  # of a lane's element
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """Which elements of A, B and C each lane holds, in D = A B + C, with 16 steps of k."""
+
+    lanes: int
+    a: Position  # row, k
+    b: Position  # column, k
+    c: Position  # row, column
+    counts: tuple[int, int, int]  # elements per lane
+    copies: int = 1  # Each part of the subgroup holds, and uses, a whole copy of A and B.
+
+
+MMA_SYNC = Fragments(
+    32,
+    a=lambda lane, i: (lane // 4 + (i & 2) * 4, lane % 4 * 2 + i % 2 + (i & 4) * 2),
+    b=lambda lane, i: (lane // 4, lane % 4 * 2 + i % 2 + (i & 2) * 4),
+    c=lambda lane, i: (lane // 4 + (i & 2) * 4, lane % 4 * 2 + i % 2),
+    counts=(8, 4, 4),
+)
+MFMA = Fragments(
+    64,
+    a=lambda lane, i: (lane % 16, lane // 16 * 4 + i),
+    b=lambda lane, i: (lane % 16, lane // 16 * 4 + i),
+    c=lambda lane, i: (lane // 16 * 4 + i, lane % 16),
+    counts=(4, 4, 4),
+)
+WMMA_GFX11 = Fragments(
+    32,
+    a=lambda lane, i: (lane % 16, i),
+    b=lambda lane, i: (lane % 16, i),
+    c=lambda lane, i: (2 * i + lane // 16, lane % 16),
+    counts=(16, 16, 8),
+    copies=2,
+)
+WMMA_GFX12 = Fragments(
+    32,
+    a=lambda lane, i: (lane % 16, i // 4 * 8 + lane // 16 * 4 + i % 4),
+    b=lambda lane, i: (lane % 16, i // 4 * 8 + lane // 16 * 4 + i % 4),
+    c=lambda lane, i: (lane // 16 * 8 + i, lane % 16),
+    counts=(8, 8, 8),
+)
+
+
+def _lookup(name: str, values: list[int]) -> list[str]:
+    """Sets `%name` to this lane's entry of `values`, and `%name.p` to that f32 of the mailbox."""
+    table = f"<{len(values)} x i32> <{', '.join(f'i32 {value}' for value in values)}>"
+    return [
+        f"%{name} = extractelement {table}, i32 %lane",
+        f"%{name}.p = getelementptr float, ptr %box, i32 %{name}",
+    ]
+
+
+def _product(layout: Fragments, dtype: str) -> list[str]:
+    """From the vectors `%a` and `%b` of i16, and `%c`, to `%d`. Sums are not rounded on the way."""
+    lanes, sums = range(layout.lanes), f"<{layout.counts[2]} x float>"
+    lines = ["%lane = call i32 @emu.lane()", "%box = call ptr @emu.mailbox()"]
+
+    def row(lane: int, operand: int, outer: int) -> int:
+        return ((lane * layout.copies // layout.lanes * 2 + operand) * 16 + outer) * 16
+
+    for operand, (x, where) in enumerate((("a", layout.a), ("b", layout.b))):
+        n = layout.counts[operand]
+        if dtype == "f16":
+            lines += [f"%{x}.h = bitcast <{n} x i16> %{x} to <{n} x half>"]
+            lines += [f"%{x}.f = fpext <{n} x half> %{x}.h to <{n} x float>"]
+        else:
+            lines += [f"%{x}.w = zext <{n} x i16> %{x} to <{n} x i32>"]
+            lines += [f"%{x}.s = shl <{n} x i32> %{x}.w, splat (i32 16)"]
+            lines += [f"%{x}.f = bitcast <{n} x i32> %{x}.s to <{n} x float>"]
+        for i in range(n):
+            places = [row(lane, operand, where(lane, i)[0]) + where(lane, i)[1] for lane in lanes]
+            lines += _lookup(f"{x}{i}.at", places)
+            lines += [f"%{x}{i}.v = extractelement <{n} x float> %{x}.f, i32 {i}"]
+            lines += [f"store float %{x}{i}.v, ptr %{x}{i}.at.p"]
+    lines.append("call void @emu.meet()")
+    total = "%c"
+    for i in range(layout.counts[2]):
+        for operand, x in enumerate("xy"):
+            lines += _lookup(f"{x}{i}", [row(n, operand, layout.c(n, i)[operand]) for n in lanes])
+            lines += [f"%{x}{i}.v = load <16 x float>, ptr %{x}{i}.p, align 4"]
+        result = "%d" if i == layout.counts[2] - 1 else f"%d.{i}"
+        lines += [
+            f"%p{i} = fmul <16 x float> %x{i}.v, %y{i}.v",
+            f"%old{i} = extractelement {sums} %c, i32 {i}",
+            f"%new{i} = call reassoc float @llvm.vector.reduce.fadd"
+            f"(float %old{i}, <16 x float> %p{i})",
+            f"{result} = insertelement {sums} {total}, float %new{i}, i32 {i}",
+        ]
+        total = result
+    return lines
+
+
+def _pack(name: str, kind: str, items: list[str], aggregate: bool = False) -> list[str]:
+    """Sets `%name` to a vector, or a structure, of `items`."""
+    whole = f"{{{', '.join([kind] * len(items))}}}" if aggregate else f"<{len(items)} x {kind}>"
+    op, index = ("insertvalue", "") if aggregate else ("insertelement", "i32 ")
+    names = ["poison", *(f"%{name}.{i}" for i in range(len(items) - 1)), f"%{name}"]
+    return [
+        f"{names[i + 1]} = {op} {whole} {names[i]}, {kind} {item}, {index}{i}"
+        for i, item in enumerate(items)
+    ]
+
+
+def _mma_sync(dtype: str) -> Definition:
+    word, result = "<2 x half>" if dtype == "f16" else "i32", "{float, float, float, float}"
+    parameters = [*(f"{word} %in{i}" for i in range(6)), *(f"float %sum{i}" for i in range(4))]
+    lines = [f"%w{i} = bitcast {word} %in{i} to i32" for i in range(6)]
+    lines += _pack("aw", "i32", ["%w0", "%w1", "%w2", "%w3"]) + _pack("bw", "i32", ["%w4", "%w5"])
+    lines += ["%a = bitcast <4 x i32> %aw to <8 x i16>", "%b = bitcast <2 x i32> %bw to <4 x i16>"]
+    lines += _pack("c", "float", [f"%sum{i}" for i in range(4)]) + _product(MMA_SYNC, dtype)
+    lines += [f"%out{i} = extractelement <4 x float> %d, i32 {i}" for i in range(4)]
+    lines += _pack("r", "float", [f"%out{i}" for i in range(4)], aggregate=True)
+    return result, ", ".join(parameters), [*lines, f"ret {result} %r"]
+
+
+def _amd_matrix(layout: Fragments, dtype: str, extra: str = "") -> Definition:
+    n, sums = layout.counts[0], f"<{layout.counts[2]} x float>"
+    operand = f"<{n} x {'half' if dtype == 'f16' else 'i16'}>"
+    lines = [f"%{x} = bitcast {operand} %in.{x} to <{n} x i16>" for x in "ab"]
+    parameters = f"{operand} %in.a, {operand} %in.b, {sums} %c{extra}"
+    return sums, parameters, [*lines, *_product(layout, dtype), f"ret {sums} %d"]
+
+
+def _ldmatrix(transposed: bool) -> Definition:
+    """Lane 8j + r names row r of matrix j. Each lane then gets two elements of each matrix."""
+    lines = ["%lane = call i32 @emu.lane()", "%box = call ptr @emu.mailbox()"]
+    lines += ["%row = getelementptr [8 x i16], ptr %box, i32 %lane"]
+    lines += ["call void @emu.read_row(ptr %row, ptr %from)", "call void @emu.meet()"]
+    lines += [
+        "%group = lshr i32 %lane, 2",
+        "%member = and i32 %lane, 3",
+        "%k0 = shl i32 %member, 1",
+    ]
+    lines += ["%k1 = add i32 %k0, 1"]
+    for j in range(4):
+        for half in (0, 1):
+            cell = f"i32 %k{half}, i32 %group" if transposed else f"i32 %group, i32 %k{half}"
+            lines += [f"%p{j}{half} = getelementptr [8 x [8 x i16]], ptr %box, i32 {j}, {cell}"]
+            lines += [f"%e{j}{half} = load i16, ptr %p{j}{half}"]
+        lines += _pack(f"pair{j}", "i16", [f"%e{j}0", f"%e{j}1"])
+        lines += [f"%w{j} = bitcast <2 x i16> %pair{j} to i32"]
+    lines += _pack("r", "i32", [f"%w{j}" for j in range(4)], aggregate=True)
+    return "{i32, i32, i32, i32}", "ptr %from", [*lines, "ret {i32, i32, i32, i32} %r"]
+
+
+def _butterfly(kind: str) -> Definition:
+    lines = [
+        f"%word = bitcast {kind} %value to i32",
+        "%lane = call i32 @emu.lane()",
+        "%source = xor i32 %lane, %distance",
+        "%got = call i32 @emu.exchange(i32 %word, i32 %source)",
+        f"%r = bitcast i32 %got to {kind}",
+        f"ret {kind} %r",
+    ]
+    return kind, f"i32 %members, {kind} %value, i32 %distance, i32 %clamp", lines
+
+
+# Only the controls that give every lane a source: quad_perm, row_ror and the two mirrors.
+_DPP = """%lane = call i32 @emu.lane()
+    %place = and i32 %lane, 3
+    %shift = shl i32 %place, 1
+    %shifted = lshr i32 %control, %shift
+    %picked = and i32 %shifted, 3
+    %quad = and i32 %lane, -4
+    %permuted = or i32 %quad, %picked
+    %back = sub i32 %lane, %control
+    %turned = and i32 %back, 15
+    %row = and i32 %lane, -16
+    %rotated = or i32 %row, %turned
+    %half = icmp eq i32 %control, 321
+    %mask = select i1 %half, i32 7, i32 15
+    %mirrored = xor i32 %lane, %mask
+    %permutes = icmp ult i32 %control, 256
+    %rotates = icmp ult i32 %control, 304
+    %other = select i1 %rotates, i32 %rotated, i32 %mirrored
+    %source = select i1 %permutes, i32 %permuted, i32 %other
+    %r = call i32 @emu.exchange(i32 %word, i32 %source)
+    ret i32 %r"""
+
+
+def _forward(call: str, parameters: str = "", result: str = "void") -> Definition:
+    if result == "void":
+        return result, parameters, [f"call void @emu.{call}", "ret void"]
+    return result, parameters, [f"%r = call {result} @emu.{call}", f"ret {result} %r"]
+
+
+@functools.cache
+def _definitions() -> dict[str, Definition]:
+    permute = _forward("exchange(i32 %word, i32 %source)", "i32 %address, i32 %word", "i32")
+    permute[2].insert(0, "%source = lshr i32 %address, 2")
+    copy, modifiers = "ptr %to, ptr %from, i32 %bytes", ", i32 %cbsz, i32 %abid, i32 %blgp"
+    dpp = "i32 %old, i32 %word, i32 %control, i32 %rows, i32 %banks, i1 %bound"
+    found = {
+        "nvvm.barrier.cta.sync.aligned.all": _forward("barrier()", "i32 %id"),
+        "nvvm.shfl.sync.bfly.i32": _butterfly("i32"),
+        "nvvm.shfl.sync.bfly.f32": _butterfly("float"),
+        "nvvm.cp.async.cg.shared.global.16.s": _forward(f"start_copy({copy})", copy),
+        "nvvm.cp.async.commit.group": _forward("commit_copies()"),
+        "nvvm.cp.async.wait.group": _forward("await_copies(i32 %newest)", "i32 %newest"),
+        "nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3": _ldmatrix(False),
+        "nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3": _ldmatrix(True),
+        "nvvm.mma.m16n8k16.row.col.f32.f32": _mma_sync("f16"),
+        "nvvm.mma.m16n8k16.row.col.bf16": _mma_sync("bf16"),
+        "amdgcn.s.barrier": _forward("barrier()"),
+        "amdgcn.ds.bpermute": permute,
+        "amdgcn.update.dpp.i32": ("i32", dpp, _DPP.splitlines()),
+        "amdgcn.mfma.f32.16x16x16f16": _amd_matrix(MFMA, "f16", modifiers),
+        "amdgcn.mfma.f32.16x16x16bf16.1k": _amd_matrix(MFMA, "bf16", modifiers),
+    }
+    for layout in (WMMA_GFX11, WMMA_GFX12):
+        for dtype, element in (("f16", "f16"), ("bf16", "i16")):
+            name = f"amdgcn.wmma.f32.16x16x16.{dtype}.v8f32.v{layout.counts[0]}{element}"
+            found[name] = _amd_matrix(layout, dtype)
+    for axis, letter in enumerate("xyz"):
+        thread = _forward(f"thread_id(i64 {axis})", result="i32")
+        group = _forward(f"read(ptr @emu.group, i64 {axis})", result="i32")
+        found |= {
+            f"nvvm.read.ptx.sreg.tid.{letter}": thread,
+            f"amdgcn.workitem.id.{letter}": thread,
+            f"nvvm.read.ptx.sreg.ctaid.{letter}": group,
+            f"amdgcn.workgroup.id.{letter}": group,
+            f"nvvm.read.ptx.sreg.nctaid.{letter}": _forward(
+                f"read(ptr @emu.grid, i64 {axis})", result="i32"
+            ),
+        }
+    return found
+
+
+def define(name: str) -> str | None:
+    """A function `emu.NAME` that does what `llvm.NAME` does, if the emulator has one."""
+    if name not in _definitions():
+        return None
+    result, parameters, lines = _definitions()[name]
+    return "\n".join([f"define internal {result} @emu.{name}({parameters}) {{", *lines, "}"])
