@@ -154,12 +154,12 @@ class Store:
             raise TilefarmError(f"cannot write to {self.folder / FILE}: {error}") from None
 
     def put(self, record: Record) -> int:
-        """Add a trial and return its number, or add or replace a study or a final."""
+        """Add a record, and return its number. Only a candidate's trial cannot be replaced."""
         row = {
             name: json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else value
             for name, value in dataclasses.asdict(record).items()
         }
-        verb = "INSERT" if isinstance(record, Trial) else "REPLACE"
+        verb = "INSERT" if isinstance(record, Trial) and not record.baseline else "REPLACE"
         columns, slots = ", ".join(row), ", ".join(f":{name}" for name in row)
         command = f"{verb} INTO {_TABLES[type(record)]} ({columns}) VALUES ({slots})"
         return self._db.execute(command, row).lastrowid or 0

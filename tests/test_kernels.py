@@ -1,5 +1,6 @@
 """The templates, on all three lowerings, against the reference; and the reference against IREE."""
 
+import dataclasses
 import mmap
 import re
 
@@ -166,6 +167,21 @@ def test_configs_that_break_the_chips_limits_are_not_proposed(target):
     assert (
         support.configs(site.dispatch, target, launch, 1, template=["staged"], block_k=[4096]) == []
     )
+
+
+@pytest.mark.parametrize("name", ["matmul_f16", "matmul_bf16_bt", "gather", "index", "softmax"])
+def test_a_cpu_with_avx2_alone(name):
+    host = support.target("cpu")
+    if "+avx2" not in host.features:
+        pytest.skip("this CPU has no AVX2")
+    target = dataclasses.replace(host, chip="x86-64-v3", features="+avx,+avx2")
+    (site,) = sites(name)
+    launch = support.launch_of(site)
+    for config in native.space(site.dispatch, target, launch).starts()[:2]:
+        kernel = native.build(site.dispatch, target, config)
+        assert "ymm" in kernel.asm
+        assert "zmm" not in kernel.asm
+        support.check(kernel, site.dispatch, launch, "cpu")
 
 
 def lazy(size, dtype):

@@ -73,7 +73,7 @@ def test_a_wrong_lane_layout_would_be_noticed(monkeypatch):
         ("matrix", programs.matmul("?", 264, 200, "f16"), 131),
         ("matrix", programs.matmul("?", 72, 520, "bf16", b="nk"), 5),
         ("staged", programs.matmul("?", 136, 100), 131),
-        ("reduce", programs.matmul("?", 72, 1500, "f16"), 3),
+        ("reduce", programs.matmul("?", 72, 1500, "f16"), 19),
         ("reduce", programs.matmul("?", 71, 2056, "f16", b="nk"), 3),
         ("reduce", programs.softmax("?", 1000), 11),
         ("map", support.example("nonzero"), 5003),

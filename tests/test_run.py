@@ -46,6 +46,16 @@ def test_a_sweep_is_stored_and_resumed(tune, tmp_path):
     assert len(edited.trials(outdated=True)) == 12
 
 
+def test_a_baseline_that_failed_is_tried_again(tune, tmp_path):
+    sweep = {"sizes": SIZES[:1], "budget": {"trials": 1}}
+    run = tune(MATMUL, tmp_path, **sweep)
+    with contextlib.closing(sqlite3.connect(run.folder / "store.sqlite")) as db, db:
+        db.execute("UPDATE trials SET status = 'crashed', time_us = NULL")
+        db.execute("DELETE FROM finals")
+    assert "IREE's own kernel: crashed" in run.best().note.item()
+    assert list(tune(MATMUL, tmp_path, **sweep).trials().status) == ["ok"]
+
+
 def test_a_dispatch_that_cannot_be_tuned_is_listed(tune):
     run = tune(programs.with_a_sort(16), budget={"trials": 1})
     assert "sort" in run.skipped().reason.item()

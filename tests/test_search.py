@@ -61,6 +61,10 @@ def test_the_default_sampler_finds_the_best_of_2000_configs_in_48_trials(at_once
     assert sorted(best)[1] == 10
 
 
+def test_a_space_with_no_template_left_proposes_nothing():
+    assert explore(5, template=["other"]) == []
+
+
 def test_a_resumed_search_repeats_nothing_even_in_a_narrower_space():
     first = explore(20)
     stored = [

@@ -62,6 +62,7 @@ def test_other_spellings_give_the_same_sweep(load, text):
         ("café", "../x", r"s\.yaml:1: name: names a folder"),
         ("space:", "name: again\nspace:", r"s\.yaml:7: .*duplicate key"),
         ("  workgroup", "\tworkgroup", r"s\.yaml:8: "),
+        ("name: ", "name:\N{NO-BREAK SPACE}", "no-break space"),
         (CLEAN, "", "a sweep is a mapping"),
         (CLEAN, "input: " + "[" * 5000, "deep"),
         (CLEAN, "input: &a [*a]", "deep"),

@@ -35,7 +35,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         self._stream = space.shuffled(self._rng)
         self._guesses, self._pool = space.starts()[:GUESSES], dict[str, Config]()
         self._chosen: dict[int, Config] = {}
-        self._values = space.values()
+        self._values = {name: values for name, values in space.values().items() if values}
         self._features: dict[str, list[float]] = {}
         self._model, self._fitted = Surrogate(len(self._encode({}))), 0
         self._threads = ThreadpoolController()

@@ -56,7 +56,9 @@ def rebuild(
         for parameter, value in trial.config.items():
             values.setdefault(parameter, {})[value] = None
     distributions: dict[str, BaseDistribution] = {
-        parameter: CategoricalDistribution(list(options)) for parameter, options in values.items()
+        parameter: CategoricalDistribution(list(options))
+        for parameter, options in values.items()
+        if options
     }
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)

@@ -104,7 +104,9 @@ def _parse(path: Path, lines: dict[Place, int]) -> object:
         raise InputError(f"{path}: nested more than {MAX_DEPTH} deep") from None
     except (YAMLError, ValueError, TypeError) as error:
         if mark := getattr(error, "problem_mark", None):
-            raise InputError(f"{path}:{mark.line + 1}: {getattr(error, 'problem', '')}") from None
+            hint = "; the file has a no-break space" * ("\N{NO-BREAK SPACE}".encode() in text)
+            problem = getattr(error, "problem", "")
+            raise InputError(f"{path}:{mark.line + 1}: {problem}{hint}") from None
         cause = str(error).splitlines()[0]
         raise InputError(f"{path}: not YAML in UTF-8 or UTF-16: {cause}") from None
 

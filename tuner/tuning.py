@@ -75,7 +75,7 @@ class Tuning:
         self.farm.run(self._finals(group) for group in groups.values())
 
     def _baselines(self, group: Sequence[_State]) -> Task[None]:
-        missing = [state for state in group if not any(t.baseline for t in state.trials)]
+        missing = [state for state in group if not state.baseline]
         site, program = group[0].study.site, group[0].study.program
         kernel, failure = site.baseline, None
         if missing and kernel is None:
@@ -86,6 +86,8 @@ class Tuning:
             if kernel and state.study.timed:
                 seconds = max(BASELINE_SECONDS, self.sweep.budget.timeout)
                 outcome = yield from self._check(state, kernel, seconds)
+            # A baseline that failed is tried again, for the whole study waits on it.
+            state.trials = [trial for trial in state.trials if not trial.baseline]
             self._record(state, {}, kernel, outcome)
 
     def _limits(self, card: str, target: Target) -> Task[None]:

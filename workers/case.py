@@ -109,15 +109,20 @@ class Case:
         return np.asarray(new.view(bits)[part.index] != old.view(bits)[part.index])
 
     def check(
-        self, after: Sequence[np.ndarray], tolerance: Tolerance | None = None, whole: bool = True
+        self,
+        after: Sequence[np.ndarray],
+        tolerance: Tolerance | None = None,
+        whole: bool = True,
+        slack: float = 1,
     ) -> None:
         """Raise WrongResult unless `after` is right. This overwrites the outputs in `after`.
 
         Unless `whole`, only some workgroups ran, and outputs that are unchanged are passed over.
+        `slack` multiplies the error that a float may have.
         """
         for part in self.expected:
             got = self.view(after, part.buffer)[part.index]
-            wrong = ~_agrees(got, part, tolerance)
+            wrong = ~_agrees(got, part, tolerance, slack)
             if wrong.any():
                 written = self.changed(after, part)
                 if whole or (wrong := wrong & written).any():
@@ -141,7 +146,9 @@ class Case:
         )
 
 
-def _agrees(got: np.ndarray, part: Expected, tolerance: Tolerance | None) -> np.ndarray:
+def _agrees(
+    got: np.ndarray, part: Expected, tolerance: Tolerance | None, slack: float
+) -> np.ndarray:
     if part.value.dtype.kind != "f":
         gap = np.abs(got.astype(float) - part.value)
         return np.asarray((got == part.value) | ((part.error > 0) & (gap <= part.error)))
@@ -151,7 +158,7 @@ def _agrees(got: np.ndarray, part: Expected, tolerance: Tolerance | None) -> np.
             allowed = tolerance.atol + tolerance.rtol * np.abs(
                 np.nan_to_num(part.value, posinf=0, neginf=0)
             )
-        close = np.abs(got - part.value) <= allowed
+        close = np.abs(got - part.value) <= slack * allowed
     if close.all():
         return np.asarray(close)
     same = (got == part.value) | (np.isnan(got) & np.isnan(part.value))

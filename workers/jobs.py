@@ -17,6 +17,7 @@ from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, mo
 from tilefarm.workers.emulator import traffic
 from tilefarm.workers.emulator.machine import Fault
 
+BASELINE_SLACK = 8.0
 MOST_SPILL_BYTES = 256
 PROBE_SAMPLES = 7
 PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
@@ -68,9 +69,14 @@ def _prepared(problem: Problem, seconds: float) -> list[Case]:
 def _checked_timer(
     device: Device, kernel: Kernel, problem: Problem, seconds: float
 ) -> timing.Timer:
-    for case in reversed(_prepared(problem, seconds)):  # The ordinary inputs stay for the timing.
+    found, slack = _prepared(problem, seconds), 1.0
+    if kernel.generator == "iree":
+        # This checks our reading of the dispatch. IREE's approximations are its own affair: its
+        # `powf`, for one, gives NaN where IEEE 754 gives infinity.
+        found, slack = found[:1], BASELINE_SLACK
+    for case in reversed(found):  # The ordinary inputs stay for the timing.
         loaded = device.load(kernel, case)
-        case.check(loaded.run(), problem.tolerance)
+        case.check(loaded.run(), problem.tolerance, slack=slack)
 
     def timer(launches: int) -> float:
         child.allow(seconds)

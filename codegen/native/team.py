@@ -1,6 +1,6 @@
 """The GPU threads that share one reduction, and the ways in which they combine their parts."""
 
-from functools import partial, reduce
+from functools import partial
 
 from tilefarm.codegen.llvm.builder import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
@@ -68,7 +68,7 @@ class Team:
                 self.b.when(self.member < half, partial(self._fold_in, op, board, half))
                 self.b.barrier()
         else:
-            self.b.when(self.member < 1, partial(self._sum_up, op, board, parts))
+            self.b.when(self.member < 1, lambda: board.put(0, self._sum(op, board, parts)))
             self.b.barrier()
         return board.get(0)
 
@@ -84,17 +84,20 @@ class Team:
         board = _Board(self, parts, self.subgroups)
         b.when(self.lane < 1, partial(board.put, self.subgroup, parts))
         b.barrier()
-        return reduce(partial(self._merge, op), map(board.get, range(self.subgroups)))
+        return self._sum(op, board, board.get(0))
 
     def _fold_in(self, op: str, board: "_Board", half: int) -> None:
         mine, theirs = board.get(self.member), board.get(self.member + half)
         board.put(self.member, self._merge(op, mine, theirs))
 
-    def _sum_up(self, op: str, board: "_Board", parts: Values) -> None:
-        def add(member: Index, totals: Values) -> Values:
-            return self._merge(op, totals, board.get(member))
+    def _sum(self, op: str, board: "_Board", first: Values) -> Values:
+        """A loop, unless the parts are few: LLVM would load every row at once, and spill."""
 
-        board.put(0, self.b.fold(1, self.size, 1, add, parts))
+        def add(row: Index, totals: Values) -> Values:
+            return self._merge(op, totals, board.get(row))
+
+        unroll = max(1, 16 // (len(first) * width_of(first[0])))
+        return self.b.fold(1, board.rows, 1, add, first, unroll)
 
 
 class _Board:
