@@ -12,6 +12,8 @@ from tilefarm.errors import InputError
 
 FORMAT = 1
 
+Shapes = tuple[tuple[int | None, ...], ...]  # of a model's inputs; None where they stay dynamic
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -20,6 +22,7 @@ class Argument:
     name: str
     dtype: str
     shape: tuple[int | None, ...] | None  # None for a scalar, and for each dynamic dimension
+    dimensions: tuple[str, ...] = ()  # their names, where the program has any
 
 
 @dataclass(frozen=True)

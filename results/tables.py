@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from tilefarm.results import roofline
 from tilefarm.results.store import Final, Store, Study, Trial
 
 _STUDY = ["dispatch", "size", "target", "card"]
@@ -73,12 +74,8 @@ def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> 
     rates = {"gb_per_s": study.bytes / seconds / 1e9, "tflop_per_s": study.flops / seconds / 1e12}
     if not limits:
         return rates
-    floors = {
-        "memory": study.bytes / limits["copy"],
-        "arithmetic": study.flops / limits[study.unit],
-    }
-    bound = max(floors, key=floors.__getitem__)
-    return {**rates, "roofline": floors[bound] / seconds, "bound": bound}
+    floor_us, bound = roofline.floor_us(study, limits)
+    return {**rates, "roofline": floor_us / 1e6 / seconds, "bound": bound}
 
 
 def _outcome(found: list[Trial], final: Final | None) -> dict[str, Any]:

@@ -169,7 +169,7 @@ def test_configs_that_break_the_chips_limits_are_not_proposed(target):
     )
 
 
-@pytest.mark.parametrize("name", ["matmul_f16", "matmul_bf16_bt", "gather", "index", "softmax"])
+@pytest.mark.parametrize("name", ["matmul_f16", "matmul_bf16_bt", "transpose", "index", "softmax"])
 def test_a_cpu_with_avx2_alone(name):
     host = support.target("cpu")
     if "+avx2" not in host.features:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from tilefarm.errors import InputError, TilefarmError
 
 if TYPE_CHECKING:
-    from tilefarm.tuner.api import Run, compile, extract, open, run
+    from tilefarm.tuner.api import Run, compile, extract, open, run, verify
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Run", "TilefarmError", "compile", "extract", "open", "run"]
+__all__ = ["InputError", "Run", "TilefarmError", "compile", "extract", "open", "run", "verify"]
 
 
 def __getattr__(name: str) -> object:

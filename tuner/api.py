@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import optuna
 
     from tilefarm.tuner.export import Exported
+    from tilefarm.tuner.rebuild import Verdict
 
 StrPath = str | os.PathLike[str]
 SweepSource = StrPath | Mapping[str, Any]
@@ -179,19 +180,24 @@ def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> 
                 sites.append(site)
             programs.append(dataclasses.replace(each, sites=tuple(sites)))
     Path(out).write_text(
-        codec.dumps(program.Extract(program.FORMAT, planned.source, tuple(programs)))
+        codec.dumps(program.Extract(program.FORMAT, planned.source.mlir, tuple(programs)))
     )
 
 
 def compile(export: StrPath, source: StrPath, out: StrPath) -> None:
     """Build `source` with one target's export, after checking that the export is for it."""
     tools.tool("iree-compile")
-    from tilefarm.codegen.iree import bundle
+    from tilefarm.tuner import rebuild
 
-    try:
-        text = Path(source).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {source}: {error.strerror}") from None
-    with LocalFarm() as local:
-        build = partial(bundle.build, Path(export), text, str(source))
-        Path(out).write_bytes(local.call(Job(build, tools.COMPILE_SECONDS)).vmfb)
+    Path(out).write_bytes(rebuild.compile_with(Path(export), os.fspath(source)))
+
+
+def verify(export: StrPath, source: StrPath | None = None) -> "list[Verdict]":
+    """Whether each target of an export still applies, with today's IREE, to `source`.
+
+    By default that is the file that was tuned, as it is now.
+    """
+    tools.tool("iree-compile")
+    from tilefarm.tuner import rebuild
+
+    return rebuild.verify(Path(export), None if source is None else os.fspath(source))

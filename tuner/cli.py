@@ -76,6 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("export", metavar="OUT/TARGET")
     build.add_argument("input", metavar="INPUT")
     build.add_argument("-o", "--out", required=True, metavar="FILE.vmfb")
+
+    verify = command("verify", "say whether an export still applies to its program")
+    verify.add_argument("export", metavar="OUT")
+    verify.add_argument("--input", help="the program, if it is no longer where it was tuned")
     return parser
 
 

@@ -5,7 +5,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tilefarm.tuner import api, display, sweep_file
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner import api, display, ranking, sweep_file
 from tilefarm.tuner.ray_farm import farm_for_short_work
 
 
@@ -27,7 +28,10 @@ def run(arguments: Namespace) -> None:
 
 def check(arguments: Namespace) -> None:
     with farm_for_short_work(arguments.address) as farm:
-        display.plan(api.make_plan(_sweep(arguments), farm))
+        planned = api.make_plan(_sweep(arguments), farm)
+        display.plan(planned)
+        for found in ranking.rank(planned, farm):
+            display.ranking(found)
 
 
 def extract(arguments: Namespace) -> None:
@@ -70,3 +74,13 @@ def export(arguments: Namespace) -> None:
 
 def compile(arguments: Namespace) -> None:
     api.compile(arguments.export, arguments.input, arguments.out)
+
+
+def verify(arguments: Namespace) -> None:
+    verdicts = api.verify(arguments.export, arguments.input)
+    for verdict in verdicts:
+        print(f"{verdict.folder}: {verdict.problem or f'all {verdict.entries} entries apply'}")
+        for dispatch, reason in verdict.stale.items():
+            print(f"  {dispatch} no longer applies: {reason}")
+    if any(verdict.problem for verdict in verdicts):
+        raise TilefarmError(f"{arguments.export} is out of date")

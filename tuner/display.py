@@ -11,6 +11,7 @@ from rich.text import Text
 
 from tilefarm.tuner.plan import Plan
 from tilefarm.tuner.progress import duration
+from tilefarm.tuner.ranking import Ranking
 from tilefarm.workers.device import DeviceInfo
 from tilefarm.workers.timing import Ratio
 
@@ -112,6 +113,14 @@ def plan(planned: Plan) -> None:
                 print(f"    {name}: [{', '.join(str(value).lower() for value in values)}]")
     for dispatch, target, reason in planned.skipped:
         print(f"\n{dispatch} on {target} keeps IREE's kernel: {reason}")
+
+
+def ranking(found: Ranking) -> None:
+    print(f"\nWhere the time goes on {found.title}, {found.method}:")
+    rows = (
+        [name, calls, "" if share is None else f"{share:.1%}"] for name, calls, share in found.rows
+    )
+    _table(["dispatch", "calls", "share"], rows)
 
 
 def exported(export: "Exported") -> None:

@@ -1,7 +1,6 @@
 """Hands a run's winners back to IREE. An export is written only once it is shown to work."""
 
 import dataclasses
-import io
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,12 +19,12 @@ from tilefarm.tuner import records, winners
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.plan import EMULATOR
 from tilefarm.tuner.records import Subject
-from tilefarm.tuner.sizes import Value
 from tilefarm.tuner.sweep_file import suggest
 from tilefarm.workers import vmfb
 from tilefarm.workers.device import DeviceInfo
 from tilefarm.workers.reference import roundoff
 
+CONVERTED = "model.mlirbc"
 RUN_SECONDS = 3600
 SLOWER = 0.97  # The whole program is slower if even the top of its interval is below this.
 
@@ -88,6 +87,8 @@ def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Ex
         result = Exported(folder, target, card, trials, "compiled only", {}, notes)
         strict = not mine and selection.size is None
         results.append(_prove(store, subject, program, result, farm, same, strict))
+    if subject.shapes is not None:  # Plain iree-compile does not read ONNX.
+        (out / CONVERTED).write_bytes(subject.source)
     return results
 
 
@@ -155,9 +156,7 @@ def _prove(
             untuned = local.call(Job(build_untuned, tools.COMPILE_SECONDS)).data
             compare = partial(vmfb.compare, untuned, tuned, program.function)
             for size in subject.sizes:
-                job = partial(
-                    compare, [_input(value) for value in size.values], _narrowest(program)
-                )
+                job = partial(compare, size.inputs(), _narrowest(program))
                 result.comparisons[size.label] = farm.call(Job(job, RUN_SECONDS, devices[0].card))
             result = dataclasses.replace(result, proof="ran")
             weights = [size.weight for size in subject.sizes]
@@ -169,6 +168,7 @@ def _prove(
     measured = {
         size: list(map(dataclasses.asdict, found)) for size, found in result.comparisons.items()
     }
+    manifest |= {"input": subject.name, "onnx_shapes": subject.shapes}
     manifest |= {"card": result.card, "proof": result.proof, "whole_program": measured}
     bundle.write(result.folder, files, manifest)
     return result
@@ -193,15 +193,6 @@ def slowdowns(
         slower = ((size, gain) for size, gain in gains.items() if gain.high < SLOWER)
         notes += [f"the program is slower at {size} under {driver}: {g}" for size, g in slower]
     return notes
-
-
-def _input(value: Value) -> vmfb.Input | vmfb.Generated:
-    if value.npy is not None:
-        return np.ascontiguousarray(np.load(io.BytesIO(value.npy)))
-    if value.shape is not None:
-        return vmfb.Generated(value.dtype, value.shape)
-    assert value.scalar is not None
-    return value.scalar
 
 
 def _narrowest(program: Program) -> str:

@@ -1,5 +1,6 @@
 """From a sweep to its studies: one for each dispatch, size and card."""
 
+import fnmatch
 import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,13 +11,14 @@ from tilefarm.codegen import codec, native, targets
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.iree import calls, tools
-from tilefarm.codegen.program import Program, Site, read_extract
+from tilefarm.codegen.program import Program, Site
 from tilefarm.codegen.space import Space
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError, TilefarmError
-from tilefarm.tuner import sizes
+from tilefarm.tuner import sizes, source
 from tilefarm.tuner.farm import Farm, Job, LocalFarm, single
 from tilefarm.tuner.sizes import Size
+from tilefarm.tuner.source import Source
 from tilefarm.tuner.sweep_file import SweepFile, suggest
 from tilefarm.workers import case
 from tilefarm.workers.device import KINDS, DeviceInfo
@@ -55,7 +57,7 @@ class Study:
 @dataclass
 class Plan:
     file: SweepFile
-    source: bytes
+    source: Source
     devices: list[DeviceInfo]
     programs: dict[tuple[str, str], Program]  # by target and card
     sizes: list[Size]
@@ -66,26 +68,30 @@ class Plan:
 
 def make(file: SweepFile, farm: Farm) -> Plan:
     sweep = file.sweep
-    source = file.read(sweep.input, ("input",))
-    kinds = {name.partition(":")[0] for name in sweep.targets} or set(KINDS)
-    devices = farm.discover(sorted(kinds))
-    extracted = None
-    if sweep.input.endswith(".json"):
-        extract = read_extract(source, str(file.resolve(sweep.input)))
-        source, extracted = extract.source, extract.programs
-    cards = _cards(sweep.targets or _default_targets(devices, extracted), devices)
-    found = _choose(file, cards, extracted) if extracted else _import(file, source, cards)
+    with LocalFarm() as local:  # The input, and any file that a flag names, are on this machine.
+        loaded = source.load(file, local)
+        kinds = {name.partition(":")[0] for name in sweep.targets} or set(KINDS)
+        devices, extracted = farm.discover(sorted(kinds)), loaded.extracted
+        cards = _cards(sweep.targets or _default_targets(devices, extracted), devices)
+        found = (
+            _choose(file, cards, extracted) if extracted else _import(file, loaded, cards, local)
+        )
     programs = {(target.name, card): p for (target, card), p in zip(cards, found, strict=True)}
 
-    settled, notes = sizes.resolve(file, found[0].arguments)
+    settled, notes = list(loaded.sizes), list[str]()
+    if not settled:
+        settled, notes = sizes.resolve(file, found[0].arguments)
     absent = [target.name for target, card in cards if card == EMULATOR]
     notes[:0] = [
         f"{name} has no device: its kernels are compiled and emulated, not timed" for name in absent
     ]
-    plan = Plan(file, source, devices, programs, settled, notes)
+    plan = Plan(file, loaded, devices, programs, settled, notes)
+    selected = _selected(file, {site.name for program in found for site in program.sites})
     for (name, card), program in programs.items():
         for site in program.sites:
             try:
+                if site.name not in selected:
+                    raise Unsupported("the sweep's `include` or `exclude` leaves it out")
                 plan.studies += _studies(plan, program, site, card)
             except Unsupported as reason:
                 plan.skipped.append((site.name, name, str(reason)))
@@ -93,9 +99,7 @@ def make(file: SweepFile, farm: Farm) -> Plan:
     return plan
 
 
-def _default_targets(
-    devices: Sequence[DeviceInfo], extracted: Sequence[Program] | None
-) -> list[str]:
+def _default_targets(devices: Sequence[DeviceInfo], extracted: Sequence[Program]) -> list[str]:
     if extracted:
         return [program.target.name for program in extracted]
     return [device.target.name for device in devices if device.target.is_gpu] or ["cpu"]
@@ -111,14 +115,28 @@ def _cards(names: Sequence[str], devices: Sequence[DeviceInfo]) -> list[tuple[Ta
     return cards
 
 
-def _import(file: SweepFile, source: bytes, cards: Sequence[tuple[Target, str]]) -> list[Program]:
+def _import(
+    file: SweepFile, loaded: Source, cards: Sequence[tuple[Target, str]], local: Farm
+) -> list[Program]:
     sweep = file.sweep
-    read = partial(calls.extract, source, str(file.resolve(sweep.input)), sweep.function)
-    with LocalFarm() as local:  # The flags may name files, and those are on this machine.
-        jobs = (
-            Job(partial(read, target, sweep.flags), tools.COMPILE_SECONDS) for target, _ in cards
-        )
-        return local.run(map(single, jobs))
+    read = partial(calls.extract, loaded.mlir, str(file.resolve(sweep.input)), sweep.function)
+    jobs = (Job(partial(read, target, sweep.flags), tools.COMPILE_SECONDS) for target, _ in cards)
+    return local.run(map(single, jobs))
+
+
+def _selected(file: SweepFile, names: set[str]) -> set[str]:
+    """The dispatches that `include` and `exclude` leave."""
+
+    def matching(key: str) -> set[str]:
+        found = set()
+        for position, pattern in enumerate(getattr(file.sweep, key)):
+            if not (matches := fnmatch.filter(names, f"*{pattern}*")):
+                hint = "`tilefarm check` lists their names"
+                raise file.error((key, position), f"no dispatch matches {pattern!r}; {hint}")
+            found.update(matches)
+        return found
+
+    return (matching("include") or names) - matching("exclude")
 
 
 def _choose(

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.native import peaks
-from tilefarm.codegen.program import Program
+from tilefarm.codegen.program import Program, Shapes
 from tilefarm.errors import InputError
 from tilefarm.results import store as rows
 from tilefarm.results.store import Store
@@ -20,6 +20,7 @@ class Subject:
     name: str
     source: bytes
     sizes: tuple[Size, ...]
+    shapes: Shapes | None  # that an ONNX model was converted with
 
 
 def put(store: Store, value: object) -> str:
@@ -31,6 +32,8 @@ def put_plan(store: Store, plan: Plan) -> None:
     resolved = sweep.model_dump()
     if sweep.search.sampler is not None and not isinstance(sweep.search.sampler, str):
         resolved["search"]["sampler"] = type(sweep.search.sampler).__name__
+    source = plan.source
+    tuned = Subject(source.name, source.mlir, tuple(plan.sizes), source.shapes)
     with store.transaction():
         programs = {pair: put(store, program) for pair, program in plan.programs.items()}
         for study in plan.studies:
@@ -40,9 +43,7 @@ def put_plan(store: Store, plan: Plan) -> None:
             demand = astuple(peaks.demand(problem.dispatch, problem.launch, study.program.target))
             store.put(rows.Study(*named, study.weight, program, study.space.values(), *demand))
         store.put_fact("sweep", resolved)
-        store.put_fact(
-            "subject", [put(store, Subject(sweep.input, plan.source, tuple(plan.sizes)))]
-        )
+        store.put_fact("subject", [put(store, tuned)])
         store.put_fact("programs", [[*pair, digest] for pair, digest in programs.items()])
         store.put_fact("studies", [study.key for study in plan.studies])
         store.put_fact("skipped", plan.skipped)

@@ -12,6 +12,7 @@ from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.program import Argument, input_node
 from tilefarm.tuner.sweep import LARGEST_SIZE, Input
 from tilefarm.tuner.sweep_file import Place, SweepFile, suggest
+from tilefarm.workers import vmfb
 
 UNNAMED = "D"  # Every dynamic dimension that the sweep does not name.
 DEFAULT_ELEMENTS = 1 << 18
@@ -27,12 +28,24 @@ class Value:
     scalar: float | None = None
     npy: bytes | None = None
 
+    def input(self) -> vmfb.Input | vmfb.Generated:
+        if self.npy is not None:
+            return np.array(np.load(io.BytesIO(self.npy)), order="C")
+        if self.shape is not None:
+            return vmfb.Generated(self.dtype, self.shape)
+        assert self.scalar is not None
+        return self.scalar
+
 
 @dataclass(frozen=True)
 class Size:
     label: str
     weight: float
     values: tuple[Value, ...]
+
+    def inputs(self) -> list[vmfb.Input | vmfb.Generated]:
+        """What the whole program is run on."""
+        return [value.input() for value in self.values]
 
     def leaves(self) -> dict[Expr, int]:
         """What the `input` nodes of a program stand for."""
@@ -70,13 +83,19 @@ class _Pattern:
         return Value(self.dtype, None if self.shape is None else tuple(shape), scalar, self.npy)
 
 
-def resolve(file: SweepFile, arguments: Sequence[Argument]) -> tuple[list[Size], list[str]]:
+def resolve(
+    file: SweepFile, arguments: Sequence[Argument], defaults_allowed: bool = True
+) -> tuple[list[Size], list[str]]:
     """The sweep's sizes, and a line for each default that was taken."""
     notes: list[str] = []
     patterns = _patterns(file, arguments, notes)
     names = list(dict.fromkeys(name for pattern in patterns for name in pattern.names))
     defaults = {name: _default(name, patterns) for name in names}
     if names and not file.sweep.sizes:
+        if not defaults_allowed:
+            example = ", ".join(f"{name}: 1" for name in names)
+            hint = f"Add a line such as `sizes: {{{example}}}`."
+            raise file.error(("input",), f"no size is given for {', '.join(names)}. {hint}")
         notes.append(f"no `sizes` given: tuning for {_label(defaults)}")
     sizes: dict[str, Size] = {}
     for number, entry in enumerate(file.sweep.sizes or [defaults]):
@@ -172,7 +191,8 @@ def _tensor(file: SweepFile, place: Place, argument: Argument, entry: Input) -> 
             raise file.error((*place, "file"), f"holds {array.dtype}, but the input is a {kind}")
         shape = list(array.shape)
     if shape is None:
-        shape = [UNNAMED if n is None else n for n in declared]
+        labels = argument.dimensions or [UNNAMED] * len(declared)
+        shape = [label if n is None else n for n, label in zip(declared, labels, strict=True)]
     if len(shape) != len(declared) or any(
         n not in (None, s) for n, s in zip(declared, shape, strict=True)
     ):

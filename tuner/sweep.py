@@ -96,6 +96,8 @@ class Sweep(Section):
     function: str | None = None
     inputs: dict[Dimension, Input] = {}
     sizes: Several[dict[str, Number]] = []
+    include: Several[str] = []
+    exclude: Several[str] = []
     flags: Several[str] = []
     targets: Several[Annotated[str, AfterValidator(_target)]] = []
     space: dict[str, Annotated[Several[Setting], Field(min_length=1)]] = {}

@@ -14,8 +14,9 @@ from tilefarm.codegen.native import peaks
 from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import TilefarmError
+from tilefarm.results import roofline
 from tilefarm.results.store import Store, Trial
-from tilefarm.tuner import finals, records
+from tilefarm.tuner import finals, priority, records
 from tilefarm.tuner.farm import Farm, Job, Task
 from tilefarm.tuner.plan import Plan, Study
 from tilefarm.tuner.progress import Progress
@@ -38,12 +39,20 @@ class _State:
     search: Search | None = None
     running: int = 0
     exhausted: bool = False
+    floor_us: float = 0.0  # by the card's roofline
 
     @property
     def baseline(self) -> Trial | None:
         """The baseline's row, if candidates can be held against it."""
         good = (t for t in self.trials if t.baseline and t.status in ("ok", "untimed"))
         return next(good, None)
+
+    def worth(self) -> float:
+        times, launches = (
+            [t.time_us for t in self.trials],
+            self.study.weight * len(self.study.site.calls),
+        )
+        return priority.worth(times, self.running, launches, self.floor_us)
 
     @property
     def best_us(self) -> float | None:
@@ -71,6 +80,10 @@ class Tuning:
         self.farm.run(self._baselines(group) for group in groups.values())
         cards = {s.study.card: s.study.program.target for s in self.states if s.study.timed}
         self.farm.run(self._limits(card, target) for card, target in cards.items())
+        limits = self.store.fact("limits", {})
+        for state, stored in zip(self.states, self.store.studies(), strict=True):
+            if stored.card in limits:
+                state.floor_us = roofline.floor_us(stored, limits[stored.card])[0]
         self.farm.run(self._searcher() for _ in self.farm.slots)
         self.farm.run(self._finals(group) for group in groups.values())
 
@@ -105,7 +118,7 @@ class Tuning:
             self.store.put_fact("limits", {**self.store.fact("limits", {}), card: found})
 
     def _searcher(self) -> Task[None]:
-        """Takes one candidate after another through the farm, for the study with the fewest."""
+        """Takes one candidate after another through the farm, for the neediest study."""
         while time.monotonic() < self.deadline and (state := self._neediest()):
             study, search = state.study, self.sweep.search
             state.search = state.search or Search(
@@ -133,7 +146,15 @@ class Tuning:
         able = (state for state in self.states if state.baseline and not state.exhausted)
         wanting = [state for state in able if self.limit is None or started(state) < self.limit]
         # A worker keeps only a few studies' inputs, so studies take turns of several trials.
-        return min(wanting, key=lambda state: started(state) // TURN, default=None)
+        wanting.sort(key=lambda state: started(state) // TURN)
+        if not wanting or not self.sweep.budget.time:
+            return next(iter(wanting), None)
+        # Cards take equal turns. Within a card, the time goes where the most is left to win.
+        cards = defaultdict(list)
+        for state in wanting:
+            cards[state.study.card].append(state)
+        rivals = min(cards.values(), key=lambda states: sum(map(started, states)))
+        return max(rivals, key=_State.worth)
 
     def _check(self, state: _State, kernel: Kernel, seconds: float) -> Task[Outcome]:
         study = state.study

@@ -122,6 +122,10 @@ class Module:
         return (time.perf_counter_ns() - start) / 1000 / calls
 
 
+def made(inputs: Sequence[Input | Generated]) -> list[Input]:
+    return [x.make(seed) if isinstance(x, Generated) else x for seed, x in enumerate(inputs)]
+
+
 def uris(info: DeviceInfo) -> list[str]:
     """IREE's names for the device. A CPU has two: one thread, and all of them."""
     kind = info.target.kind
@@ -156,8 +160,7 @@ def compare(
     info: DeviceInfo,
 ) -> list[Comparison]:
     """Raise TilefarmError unless the outputs agree. `narrowest` is a float type, or empty."""
-    values = [x.make(seed) if isinstance(x, Generated) else x for seed, x in enumerate(inputs)]
-    comparisons = []
+    values, comparisons = made(inputs), []
     for uri in uris(info):
         modules = [Module(vmfb, function, values, uri) for vmfb in (untuned, tuned)]
         for i, pair in enumerate(zip(*(module.outputs() for module in modules), strict=True)):

@@ -77,7 +77,7 @@ def contents(
 def write(folder: Path, files: Mapping[str, bytes], manifest: Mapping[str, Any]) -> None:
     """Of the folder's other files, only those of an export that this one replaces are removed."""
     try:
-        stale = set(_manifest(folder)["files"]) - set(files)
+        stale = set(read_manifest(folder)["files"]) - set(files)
     except InputError:
         stale = set()
     folder.mkdir(parents=True, exist_ok=True)
@@ -89,7 +89,7 @@ def write(folder: Path, files: Mapping[str, bytes], manifest: Mapping[str, Any])
             path.unlink()
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
@@ -124,9 +124,22 @@ def _check_manifest(folder: Path, manifest: Mapping[str, Any], source: bytes, na
         )
 
 
+def stale(folder: Path, source: bytes, name: str) -> dict[str, str]:
+    """The export's entries that no longer apply to `source`, and why."""
+    manifest, reasons = read_manifest(folder), {}
+    now = extract.hashes(source, name, manifest["flags"])
+    for dispatch, facts in manifest["dispatches"].items():
+        executable = facts["executable"]
+        if executable not in now:
+            reasons[dispatch] = "the program has no such dispatch now"
+        elif now[executable] != manifest["program"][executable]:
+            reasons[dispatch] = "the dispatch has changed"
+    return reasons
+
+
 def build(folder: Path, source: bytes, name: str) -> Built:
     """Compile `source`, from the file `name`, with the export in `folder`."""
-    manifest = _manifest(folder)
+    manifest = read_manifest(folder)
     _check_manifest(folder, manifest, source, name)
     dispatches = manifest["dispatches"]
     flags = [*manifest["flags"], _search_flag(folder.absolute())]

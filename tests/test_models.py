@@ -1,0 +1,129 @@
+"""Whole models, from an ONNX file to a compiled one."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import tilefarm
+from tilefarm.tuner import api, priority, source
+from tilefarm.tuner.cli import main
+from tilefarm.tuner.farm import LocalFarm
+from tilefarm.workers import vmfb
+
+SWEEP = "input: model.onnx\ntargets: cpu\nsizes: {batch: 1, tokens: 24}\n"
+
+
+def save(path, activation="Relu", seed=0, domain=""):
+    """An embedding, a layer with an activation, and a softmax. Its weights are in another file."""
+    rng = np.random.default_rng(seed)
+    shapes = {"table": (50, 64), "w": (64, 96), "bias": (96,)}
+    weights = [
+        numpy_helper.from_array(rng.standard_normal(s, "f4") / 4, n) for n, s in shapes.items()
+    ]
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["x"]),
+        helper.make_node("MatMul", ["x", "w"], ["product"]),
+        helper.make_node("Add", ["product", "bias"], ["sum"]),
+        helper.make_node(activation, ["sum"], ["hidden"], domain=domain),
+        helper.make_node("Softmax", ["hidden"], ["y"], axis=-1),
+    ]
+    ids = helper.make_tensor_value_info("ids", TensorProto.INT64, ["batch", "tokens"])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", "tokens", 96])
+    graph = helper.make_graph(nodes, "main", [ids], [y], weights)
+    sets = [helper.make_opsetid("", 17), *[helper.make_opsetid(domain, 1)] * bool(domain)]
+    model = helper.make_model(graph, opset_imports=sets)
+    onnx.save_model(model, path, save_as_external_data=True, location=f"{path.stem}.data")
+    return path
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("onnx")
+    save(folder / "model.onnx")
+    (folder / "s.yaml").write_text(SWEEP + "exclude: elementwise\nbudget: {trials: 2}")
+    with LocalFarm() as farm:
+        run = api.run_on(farm, folder / "s.yaml", folder / "run", None, False)
+    assert all("elementwise" in name for name in run.skipped().dispatch)
+    assert set(run.trials()["size"]) == {"batch=1,tokens=24"}
+    (result,) = run.export(folder / "tuned", trials=list(run.trials().query("not baseline").trial))
+    assert (result.proof, len(result.trials)) == ("ran", 2)
+    return folder
+
+
+def test_an_export_builds_the_model_even_with_retrained_weights(exported, tmp_path):
+    model = save(tmp_path / "retrained.onnx", seed=1)
+    tilefarm.compile(exported / "tuned" / "cpu", model, tmp_path / "m.vmfb")
+    ids = np.random.default_rng(0).integers(0, 50, (1, 24))
+    (got,) = vmfb.Module((tmp_path / "m.vmfb").read_bytes(), "main", [ids], "local-sync").outputs()
+    (want,) = ReferenceEvaluator(onnx.load(model)).run(None, {"ids": ids})
+    np.testing.assert_allclose(got, want, rtol=1e-4)
+
+
+def test_verify_names_the_entries_that_no_longer_apply(exported, tmp_path, capsys):
+    assert main(["verify", str(exported / "tuned")]) == 0
+    assert "all 2 entries apply" in capsys.readouterr().out
+    edited = save(tmp_path / "edited.onnx", activation="Tanh")
+    assert main(["verify", str(exported / "tuned"), "--input", str(edited)]) == 1
+    stale = [line for line in capsys.readouterr().out.splitlines() if "no longer applies" in line]
+    assert len(stale) == 1
+    assert "matmul" in stale[0]
+
+
+def test_check_ranks_the_dispatches(tmp_path, capsys):
+    save(tmp_path / "model.onnx")
+    (tmp_path / "s.yaml").write_text(SWEEP.replace("cpu", "[cpu, 'hip:gfx1201']"))
+    assert main(["check", str(tmp_path / "s.yaml")]) == 0
+    _, measured, estimated = capsys.readouterr().out.split("Where the time goes")
+    assert "from one run" in measured
+    assert "estimated from bytes" in estimated
+    for text in (measured, estimated):
+        shares = [float(word[:-1]) for word in text.split() if word.endswith("%")]
+        assert shares == sorted(shares, reverse=True)
+        assert sum(shares) == pytest.approx(100, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("model", "sweep", "message"),
+    [
+        ({}, "input: model.onnx", "no size is given for batch, tokens"),
+        ({}, SWEEP + "include: conv", "s.yaml:4: include.0: no dispatch matches 'conv'"),
+        ({"activation": "Sparkle", "domain": "example"}, SWEEP, "Sparkle"),
+        ({}, SWEEP.replace("model", "bad"), "cannot read it as an ONNX model"),
+    ],
+    ids=["size", "include", "operator", "file"],
+)
+def test_what_is_wrong_with_a_model_is_named(tmp_path, capsys, model, sweep, message):
+    save(tmp_path / "model.onnx", **model)
+    (tmp_path / "bad.onnx").write_text("version https://git-lfs")
+    (tmp_path / "s.yaml").write_text(sweep)
+    assert main(["check", str(tmp_path / "s.yaml")]) == 2
+    said = capsys.readouterr().err
+    assert message in said
+    assert len(said) < 600
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("owner/model-v1.5", ("owner/model-v1.5", source.HUB_FILES)),
+        ("hf://owner/model/onnx/small.onnx", ("owner/model", ("onnx/small.onnx",))),
+        ("modles/typo.onnx", None),
+        ("here/no-ending", None),
+    ],
+)
+def test_only_a_name_that_is_no_path_goes_to_hugging_face(tmp_path, monkeypatch, name, wanted):
+    (tmp_path / "here").mkdir()
+    monkeypatch.setattr(source, "_download", lambda *found: found)
+    assert source.locate(name, tmp_path / name) == (wanted or tmp_path / name)
+
+
+def test_time_goes_where_most_is_left_to_win():
+    fresh = priority.worth([100, 90], 0, 1, 10)
+    assert priority.worth([100, 90], 0, 6, 10) == 6 * fresh
+    assert priority.worth([100, 90], 0, 1, 89) < fresh / 10
+    assert priority.worth([100, 90, None, *[89] * 7], 0, 1, 10) == pytest.approx(
+        fresh / 4, rel=0.02
+    )
+    assert priority.worth([100, 90], 4, 1, 10) < fresh

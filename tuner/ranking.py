@@ -1,0 +1,77 @@
+"""Ranks a program's dispatches by the time that they take, for `tilefarm check`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from tilefarm.codegen.expr import Unsupported
+from tilefarm.codegen.iree import tools
+from tilefarm.codegen.native import peaks
+from tilefarm.codegen.program import Program, Site
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner.farm import Farm, Job, LocalFarm
+from tilefarm.tuner.plan import EMULATOR, Plan
+from tilefarm.tuner.sizes import Size
+from tilefarm.workers import profile
+
+RUN_SECONDS = 3600
+FLOPS_PER_BYTE = {"vector": 20, "matrix": 200}  # about where current devices' rooflines turn
+
+
+@dataclass(frozen=True)
+class Ranking:
+    title: str
+    method: str
+    rows: list[tuple[str, int, float | None]]  # dispatch, calls, share of the whole if known
+
+
+def rank(plan: Plan, farm: Farm) -> list[Ranking]:
+    """For each card, at the sweep's weightiest size. A program of one dispatch has no ranking."""
+    size, found = max(plan.sizes, key=lambda size: size.weight), []
+    for (target, card), program in plan.programs.items():
+        if len(program.sites) < 2:
+            continue
+        method = "estimated from bytes and operations"
+        costs = {
+            site.name: (len(site.calls), _estimate(site, program, size)) for site in program.sites
+        }
+        if card != EMULATOR and not plan.source.extracted:
+            try:
+                usage = _measure(plan, program, size, card, farm)
+                costs = {
+                    name: (usage[name].calls, usage[name].total_us)
+                    for name in costs
+                    if name in usage
+                }
+                method = "from one run of the untuned program"
+            except TilefarmError as error:
+                method += f", since the program did not run: {error}"
+        total = sum(cost or 0 for _, cost in costs.values()) or 1
+        rows = [
+            (name, calls, None if cost is None else cost / total)
+            for name, (calls, cost) in costs.items()
+        ]
+        rows.sort(key=lambda row: -(row[2] or 0))
+        found.append(Ranking(f"{target} ({card}) at {size.label}", method, rows))
+    return found
+
+
+def _estimate(site: Site, program: Program, size: Size) -> float | None:
+    if site.dispatch is None:
+        return None
+    try:
+        launches = [call.launch(size.leaves()) for call in site.calls]
+    except Unsupported:
+        return None
+    demands = (peaks.demand(site.dispatch, launch, program.target) for launch in launches)
+    return sum(max(each.bytes, each.flops / FLOPS_PER_BYTE[each.unit]) for each in demands)
+
+
+def _measure(
+    plan: Plan, program: Program, size: Size, card: str, farm: Farm
+) -> dict[str, profile.Usage]:
+    with LocalFarm() as local:
+        build = partial(tools.iree_compile, plan.source.mlir, program.flags, plan.source.name)
+        module = local.call(Job(build, tools.COMPILE_SECONDS)).data
+    run = partial(profile.profile, module, program.function, size.inputs())
+    usage: dict[str, profile.Usage] = farm.call(Job(run, RUN_SECONDS, card))
+    return usage
