@@ -77,7 +77,7 @@ def prepare(arguments: argparse.Namespace) -> None:
         source = SOFTMAX.encode() if name == "softmax" else (CONFIGS / f"{name}.mlir").read_bytes()
         program = calls.extract(source, name, None, target, ())
         (site,) = program.sites
-        site = dataclasses.replace(site, baseline=calls.baseline(site, target, program.flags))
+        site = dataclasses.replace(site, baseline=calls.build(site, target, program.flags))
         (folder / f"{name}.json").write_text(
             codec.dumps(dataclasses.replace(program, sites=(site,)))
         )

@@ -43,6 +43,8 @@ class Dispatch:
 
     A kernel receives one pointer per binding, then `constants` 32-bit integers. The last loop is
     the one along which the first store is contiguous.
+
+    An opaque dispatch has no stores. Only its buffers are known, and which of them it writes.
     """
 
     name: str
@@ -51,6 +53,7 @@ class Dispatch:
     buffers: tuple[Buffer, ...]
     loops: tuple[Expr, ...]
     stores: tuple[Store, ...]
+    opaque_outputs: tuple[int, ...] = ()
 
     @cached_property
     def body(self) -> list[Expr]:
@@ -67,6 +70,12 @@ class Dispatch:
         return [node for node in self.body if node.op == "load"]
 
     @cached_property
+    def read(self) -> frozenset[int]:
+        """The positions in `buffers` of the inputs. An opaque dispatch may read any."""
+        everything = range(len(self.buffers)) if self.opaque_outputs else ()
+        return frozenset([*everything, *(load.number for load in self.loads)])
+
+    @cached_property
     def written(self) -> frozenset[int]:
         """The positions in `buffers` of the outputs."""
-        return frozenset(store.buffer for store in self.stores)
+        return frozenset([*self.opaque_outputs, *(store.buffer for store in self.stores)])

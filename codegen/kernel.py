@@ -26,7 +26,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Kernel:
-    generator: str  # `native`, or `iree` for IREE's own
+    generator: str  # `native`, or `iree` for one from IREE's code generator
     symbol: str
     geometry: Geometry
     binary: bytes  # what an export ships: PTX, an HSACO or host code
@@ -35,6 +35,7 @@ class Kernel:
     cubin: bytes = b""
     dynamic_shared_bytes: int = 0
     resources: dict[str, int] = field(default_factory=dict)  # registers, shared_bytes, spills
+    configured: str = ""  # of a steered kernel: the executable that IREE builds it from
 
     @property
     def image(self) -> bytes:

@@ -51,8 +51,20 @@ class Shell:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """How IREE would compile a dispatch, as MLIR text, and the op that it tiles by."""
+
+    op: str
+    operands: tuple[str, ...]
+    lowering_config: str
+    translation_info: str
+    source: str  # the executable, with that configuration in it
+
+
+@dataclass(frozen=True)
 class Site:
-    """One of the program's dispatches. If it cannot be tuned, `reason` says why."""
+    """One of the program's dispatches. If we cannot express it, `reason` says why, and `dispatch`
+    is at most an opaque one."""
 
     name: str
     shell: Shell
@@ -61,6 +73,7 @@ class Site:
     dispatch: Dispatch | None = None
     reason: str = ""
     baseline: Kernel | None = None
+    choice: Choice | None = None
 
 
 @dataclass(frozen=True)

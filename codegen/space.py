@@ -29,6 +29,7 @@ class Family(ABC):
     """The configs of one template. A config names its family under the key `template`."""
 
     name: str
+    cost = 1.0  # of a trial, beside one of the `native` generator's
 
     @abstractmethod
     def choices(self) -> Choices:
@@ -40,7 +41,7 @@ class Family(ABC):
 
     @abstractmethod
     def promising(self, config: Config, launch: Launch) -> bool:
-        """False if the config, which fits, plainly wastes the device at this size."""
+        """Whether the config fits, and does not plainly waste the device at this size."""
 
     @abstractmethod
     def starts(self, launch: Launch) -> list[Guess]:
@@ -87,8 +88,7 @@ class Space:
         return listed and self.families[name].fits(config)
 
     def promising(self, config: Config) -> bool:
-        family = self.families[str(config["template"])]
-        return family.fits(config) and family.promising(config, self.launch)
+        return self.families[str(config["template"])].promising(config, self.launch)
 
     def starts(self) -> list[Config]:
         """The families' guesses in turn, each moved to the nearest values that the space has."""

@@ -216,3 +216,27 @@ def with_a_sort(n):
 def numpy_softmax(x):
     e = np.exp(x - x.max(1, keepdims=True))
     return e / e.sum(1, keepdims=True)
+
+
+def attention():
+    """We cannot express it, but IREE tiles it."""
+    p = Builder(b=2, m=64, d=32)
+    q, k, v = (p.arg("bmd", "f32") for _ in range(3))
+    scale, out, kind = p.constant("0.125", "f32"), p.empty("bmd", "f32"), p.type(q)
+    results = ("b, m, d", "b, k, d", "b, k, n", "", "b, m, n")
+    maps = ", ".join(f"affine_map<(b, m, d, k, n) -> ({r})>" for r in results)
+    text = f"""iree_linalg_ext.attention <indexing_maps = [{maps}]>
+        ins({q}, {k}, {v}, {scale} : {kind}, {kind}, {kind}, f32) outs({out} : {kind}) {{
+        ^bb0(%score: f32):
+        iree_linalg_ext.yield %score : f32
+    }} -> {kind}"""
+    return p.text(p._new("bmd", "f32", text))
+
+
+def convolution(channels, size, stride=1):
+    side = (size - 1) * stride + 3
+    p = Builder(n=1, c=channels, f=channels + 3, h=side, o=size, k=3)
+    x, w, out = p.arg("nchh", "f32"), p.arg("fckk", "f32"), p.empty("nfoo", "f32", "0.0")
+    text = f"""linalg.conv_2d_nchw_fchw {{strides = dense<{stride}> : tensor<2xi64>}}
+        ins({x}, {w} : {p.type(x)}, {p.type(w)}) outs({out} : {p.type(out)}) -> {p.type(out)}"""
+    return p.text(p._new("nfoo", "f32", text))

@@ -13,7 +13,7 @@ import tilefarm
 from tilefarm.codegen import native
 from tilefarm.codegen.iree import bundle, tools
 from tilefarm.results.store import Final, Store, Study, Trial
-from tilefarm.tuner import export, winners
+from tilefarm.tuner import proof, winners
 from tilefarm.workers import case, vmfb
 from tilefarm.workers.timing import Ratio
 
@@ -159,8 +159,8 @@ def test_a_program_that_is_slower_on_all_threads_is_not_exported():
     with pytest.raises(
         tilefarm.TilefarmError, match="under local-task the tuned program is slower"
     ):
-        export.slowdowns({"static": found}, [1], strict=True)
-    assert len(export.slowdowns({"static": found}, [1], strict=False)) == 1
+        proof.slowdowns({"static": found}, [1], strict=True)
+    assert len(proof.slowdowns({"static": found}, [1], strict=False)) == 1
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_templates_follow_the_structure(text, cpu, gpu):
 def test_what_cannot_be_expressed_has_a_reason():
     matmul, sort = support.extract(programs.with_a_sort(16)).sites
     assert matmul.dispatch is not None
-    assert sort.dispatch is None
+    assert sort.dispatch is None or sort.dispatch.stores == ()
     assert "iree_linalg_ext.sort" in sort.reason
 
 

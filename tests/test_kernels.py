@@ -48,6 +48,7 @@ PROGRAMS = {
     "matmul_f16_sums": programs.matmul(16, 32, 200, "f16", "f16"),
     "matvec": programs.matmul(45, 1, 130, b="k"),
     "vecmat": programs.matmul(1, 45, 130, a="k"),
+    "convolution": programs.convolution(5, 11, stride=2),
     "in_place": programs.accumulate("?", 24, 33),
     "offsets": programs.chain("?", 64),
     "transpose": programs.transpose(45, "?"),
@@ -76,7 +77,7 @@ def sites(name):
 def test_the_reference_agrees_with_irees_kernel(name):
     program = support.extract(PROGRAMS[name])
     for site in program.sites:
-        kernel = calls.baseline(site, program.target, program.flags)
+        kernel = calls.build(site, program.target, program.flags)
         assert case.cases(site.dispatch, support.launch_of(site))[0].expected
         support.check(kernel, site.dispatch, support.launch_of(site), "cpu")
 

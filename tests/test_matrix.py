@@ -40,7 +40,7 @@ def irees_matrix_kernel(target, dtype):
     p = programs.Builder(m=64, n=64, k=64)
     text = p.text(p.contract(p.arg("mk", dtype), p.arg("kn", dtype), p.empty("mn", "f32", "0.0")))
     program = support.extract(text, target)
-    kernel = calls.baseline(program.sites[0], program.target, program.flags)
+    kernel = calls.build(program.sites[0], program.target, program.flags)
     assert re.search(CHIPS[target], kernel.asm)
     # With every tile whole, AMD's buffer descriptors are plain pointers and split barriers are one.
     rsrc = r"(?:tail )?call [^@]*@llvm\.amdgcn\.make\.buffer\.rsrc[^%]*(%\w+).*"

@@ -57,8 +57,12 @@ def test_a_baseline_that_failed_is_tried_again(tune, tmp_path):
 
 
 def test_a_dispatch_that_cannot_be_tuned_is_listed(tune):
-    run = tune(programs.with_a_sort(16), budget={"trials": 1})
-    assert "sort" in run.skipped().reason.item()
+    p = programs.Builder(n=64)
+    x = p.arg("n", "complex<f32>")
+    z = p.generic([x], p.empty("n", "complex<f32>"), "%r = complex.mul %a, %a : complex<f32>")
+    y = p.generic([p.arg("n", "f32")], p.empty("", "f32", "0.0"), "%r = arith.addf %a, %o : f32")
+    run = tune(p.text(z, y), budget={"trials": 1})
+    assert "complex<f32> is not supported" in run.skipped().reason.item()
     assert run.best().verdict.item() == "same"
 
 

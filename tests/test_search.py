@@ -22,7 +22,7 @@ class Bowl(Family):
         return config["x"] * config["y"] <= 1024
 
     def promising(self, config, launch):
-        return config["z"] > 1
+        return config["z"] > 1 and self.fits(config)
 
     def starts(self, launch):
         return [{"x": 3, "z": 500}]

@@ -173,7 +173,7 @@ def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> 
             for site in each.sites:
                 if site.dispatch and not site.baseline:
                     job = Job(
-                        partial(calls.baseline, site, each.target, each.flags),
+                        partial(calls.build, site, each.target, each.flags),
                         tools.COMPILE_SECONDS,
                     )
                     site = dataclasses.replace(site, baseline=local.call(job))

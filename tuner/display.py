@@ -107,6 +107,8 @@ def plan(planned: Plan) -> None:
     devices(planned.devices)
     for study in planned.studies:
         print(f"\n{study.title} ({study.card}): {study.space.points:,} configs before limits")
+        if study.site.reason:
+            print(f"  only IREE's own code generator applies: {study.site.reason}")
         for template, choices in study.space.choices.items():
             print(f"  template: {template}")
             for name, values in choices.items():

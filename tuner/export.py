@@ -1,32 +1,23 @@
 """Hands a run's winners back to IREE. An export is written only once it is shown to work."""
 
 import dataclasses
-import tempfile
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from tilefarm.codegen import dtypes
-from tilefarm.codegen.iree import bundle, tools
+from tilefarm.codegen.iree import bundle, tools, tuning_spec
 from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError, TilefarmError
 from tilefarm.results.store import Store, Study, Trial
 from tilefarm.tuner import records, winners
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.plan import EMULATOR
-from tilefarm.tuner.records import Subject
+from tilefarm.tuner.proof import Prover, slowdowns
 from tilefarm.tuner.sweep_file import suggest
 from tilefarm.workers import vmfb
-from tilefarm.workers.device import DeviceInfo
-from tilefarm.workers.reference import roundoff
 
 CONVERTED = "model.mlirbc"
-RUN_SECONDS = 3600
-SLOWER = 0.97  # The whole program is slower if even the top of its interval is below this.
 
 
 @dataclass(frozen=True)
@@ -50,6 +41,13 @@ class Exported:
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class _Choice:
+    trials: dict[str, Trial]  # by dispatch
+    notes: list[str]
+    automatic: bool  # The user named no trial and no size, so whatever does not help is left out.
+
+
 def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Exported]:
     subject, studies = records.subject(store), store.studies()
     labels = [size.label for size in subject.sizes]
@@ -61,35 +59,36 @@ def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Ex
     programs = _programs(store, selection, {(s.target, s.card) for s, _ in forced})
     devices = farm.discover(sorted({program.target.kind for program in programs.values()}))
     results = []
-    for (target, card), program in programs.items():
-        by_dispatch = defaultdict(list)
-        for study in studies:
-            if (study.target, study.card) == (target, card):
-                by_dispatch[study.dispatch].append(study)
-        mine = {s.dispatch: trial for s, trial in forced if (s.target, s.card) == (target, card)}
-        chosen, notes = dict(mine), []
-        for dispatch in (name for name in by_dispatch if name not in mine):
-            winner, slower = winners.choose(store, by_dispatch[dispatch], selection.size)
-            chosen |= {dispatch: winner} if winner else {}
-            notes += slower
-        chosen = {name: trial for name, trial in chosen.items() if not trial.baseline}
-        notes += [f"trial {t.trial} is untimed" for t in chosen.values() if t.status == "untimed"]
-        if not chosen:
-            why = (
-                "no trial was timed; name one with --trial"
-                if card == EMULATOR
-                else "none is faster"
+    with LocalFarm() as local:
+        for (target, card), program in programs.items():
+            own = [study for study in studies if (study.target, study.card) == (target, card)]
+            named = {study.dispatch: trial for study, trial in forced if study in own}
+            choice = _choose(store, own, named, selection.size)
+            same = (
+                d.card for d in devices if d.target.name == target and card in (d.card, EMULATOR)
             )
-            notes.append(f"IREE's own kernels stay: {why}")
-        same = [d for d in devices if d.target.name == target and card in (d.card, EMULATOR)]
-        folder = out / target.replace(":", "-")
-        trials = {name: trial.trial or 0 for name, trial in chosen.items()}
-        result = Exported(folder, target, card, trials, "compiled only", {}, notes)
-        strict = not mine and selection.size is None
-        results.append(_prove(store, subject, program, result, farm, same, strict))
+            prover = Prover(subject, program, local, farm, next(same, None))
+            results.append(_write(store, prover, out / target.replace(":", "-"), card, choice))
     if subject.shapes is not None:  # Plain iree-compile does not read ONNX.
         (out / CONVERTED).write_bytes(subject.source)
     return results
+
+
+def _choose(
+    store: Store, studies: Sequence[Study], named: dict[str, Trial], size: str | None
+) -> _Choice:
+    chosen, notes = dict(named), []
+    for dispatch in dict.fromkeys(s.dispatch for s in studies if s.dispatch not in named):
+        winner, slower = winners.choose(store, [s for s in studies if s.dispatch == dispatch], size)
+        chosen |= {dispatch: winner} if winner else {}
+        notes += slower
+    chosen = {name: trial for name, trial in chosen.items() if not trial.baseline}
+    notes += [f"trial {t.trial} is untimed" for t in chosen.values() if t.status == "untimed"]
+    if not chosen:
+        timed = any(store.final(study.key) for study in studies)
+        why = "none is faster" if timed else "no finals were timed; name a trial with --trial"
+        notes.append(f"IREE's own kernels stay: {why}")
+    return _Choice(chosen, notes, automatic=not named and size is None)
 
 
 def _forced(
@@ -134,68 +133,43 @@ def _programs(
     return programs
 
 
-def _prove(
-    store: Store,
-    subject: Subject,
-    program: Program,
-    result: Exported,
-    farm: Farm,
-    devices: Sequence[DeviceInfo],
-    strict: bool,
-) -> Exported:
-    """Build, read back and, with a device, run. If `strict`, a slower program is a failure."""
-    trials = {name: store.trial(number) for name, number in result.trials.items()}
+def _write(store: Store, prover: Prover, folder: Path, card: str, choice: _Choice) -> Exported:
+    subject, program, trials, notes = prover.subject, prover.program, choice.trials, choice.notes
     kernels = {name: records.kernel(store, trial) for name, trial in trials.items()}
-    files, manifest = bundle.contents(program, kernels, result.folder)
-    with tempfile.TemporaryDirectory() as scratch, LocalFarm() as local:
-        bundle.write(Path(scratch), files, manifest)
-        build = partial(bundle.build, Path(scratch), subject.source, subject.name)
-        tuned = local.call(Job(build, tools.COMPILE_SECONDS)).vmfb
-        if devices and kernels:
-            build_untuned = partial(tools.iree_compile, subject.source, program.flags, subject.name)
-            untuned = local.call(Job(build_untuned, tools.COMPILE_SECONDS)).data
-            compare = partial(vmfb.compare, untuned, tuned, program.function)
-            for size in subject.sizes:
-                job = partial(compare, size.inputs(), _narrowest(program))
-                result.comparisons[size.label] = farm.call(Job(job, RUN_SECONDS, devices[0].card))
-            result = dataclasses.replace(result, proof="ran")
-            weights = [size.weight for size in subject.sizes]
-            result.notes.extend(slowdowns(result.comparisons, weights, strict))
+    tuned, comparisons = prover.build(kernels), {}
+    if prover.card and kernels and choice.automatic and len(program.sites) > 1:
+        try:
+            losers = prover.losers(tuned, list(kernels))
+        except TilefarmError as error:
+            losers = []
+            notes.append(f"the winners were not timed one by one in the program: {error}")
+        for name in losers:
+            notes.append(
+                f"{name} keeps IREE's kernel: trial {trials[name].trial} is no faster in place"
+            )
+            del trials[name], kernels[name]
+        tuned = prover.build(kernels) if losers else tuned
+    if prover.card and kernels:
+        comparisons = prover.compare(tuned)
+        notes += slowdowns(comparisons, [size.weight for size in subject.sizes], choice.automatic)
 
+    steered = {name: trial.config for name, trial in trials.items() if trial.generator == "iree"}
+    spec, left_out = (
+        prover.local.call(Job(partial(tuning_spec.write, program, steered), tools.COMPILE_SECONDS))
+        if steered
+        else ("", [])
+    )
+    notes += [
+        f"{name} is not in {bundle.SPEC}: a tuning spec does not apply to it" for name in left_out
+    ]
+    files, manifest = bundle.contents(program, kernels, folder, spec)
     for name, trial in trials.items():
         facts = {"trial": trial.trial, "config": trial.config, "timed": trial.status == "ok"}
         manifest["dispatches"][name] |= facts
-    measured = {
-        size: list(map(dataclasses.asdict, found)) for size, found in result.comparisons.items()
-    }
+    proof = "ran" if comparisons else "compiled only"
+    measured = {size: list(map(dataclasses.asdict, found)) for size, found in comparisons.items()}
     manifest |= {"input": subject.name, "onnx_shapes": subject.shapes}
-    manifest |= {"card": result.card, "proof": result.proof, "whole_program": measured}
-    bundle.write(result.folder, files, manifest)
-    return result
-
-
-def slowdowns(
-    comparisons: Mapping[str, Sequence[vmfb.Comparison]], weights: Sequence[float], strict: bool
-) -> list[str]:
-    """A note for each size that got slower. If `strict`, raise if the weighted sizes did."""
-    notes = []
-    for per_size in zip(*comparisons.values(), strict=True):
-        driver = per_size[0].driver
-        gains = dict(zip(comparisons, (each.speedup for each in per_size), strict=True))
-        before = np.dot(weights, [each.untuned_us for each in per_size])
-        at_best = np.dot(weights, [each.untuned_us / each.speedup.high for each in per_size])
-        if strict and before / at_best < SLOWER:
-            figures = "; ".join(f"{size}: {gain}" for size, gain in gains.items())
-            raise TilefarmError(
-                f"under {driver} the tuned program is slower than the untuned one ({figures}), "
-                "so it was not exported. To export kernels regardless, name them with --trial."
-            )
-        slower = ((size, gain) for size, gain in gains.items() if gain.high < SLOWER)
-        notes += [f"the program is slower at {size} under {driver}: {g}" for size, g in slower]
-    return notes
-
-
-def _narrowest(program: Program) -> str:
-    """The coarsest float type that a tuned dispatch computes in, if any."""
-    nodes = (node for site in program.sites if site.dispatch for node in site.dispatch.body)
-    return max({n.dtype for n in nodes if dtypes.is_float(n.dtype)}, key=roundoff, default="")
+    manifest |= {"card": card, "proof": proof, "whole_program": measured}
+    bundle.write(folder, files, manifest)
+    numbers = {name: trial.trial or 0 for name, trial in trials.items()}
+    return Exported(folder, program.target.name, card, numbers, proof, comparisons, notes)

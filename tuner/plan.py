@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import tilefarm
-from tilefarm.codegen import codec, native, targets
+from tilefarm.codegen import codec, generators, targets
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.iree import calls, tools
 from tilefarm.codegen.program import Program, Site
-from tilefarm.codegen.space import Space
+from tilefarm.codegen.space import Family, Space
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError, TilefarmError
 from tilefarm.tuner import sizes, source
@@ -34,6 +34,7 @@ class Study:
     card: str
     problem: Problem
     space: Space
+    families: list[Family]  # before the sweep's `space` chose among them
     sizes: list[str] = field(default_factory=list)
     weight: float = 0.0
 
@@ -155,7 +156,9 @@ def _choose(
 
 
 def _studies(plan: Plan, program: Program, site: Site, card: str) -> list[Study]:
-    if site.dispatch is None:
+    # With no device, nothing can check IREE's kernels; an extracted file may be where IREE is not.
+    families = generators.families(site, program, card != EMULATOR and not plan.source.extracted)
+    if site.dispatch is None or not families:
         raise Unsupported(site.reason)
     dispatch, sweep, target = site.dispatch, plan.file.sweep, program.target
     cold = sweep.timing.cache == "cold" if sweep.timing.cache else target.is_gpu
@@ -171,22 +174,18 @@ def _studies(plan: Plan, program: Program, site: Site, card: str) -> list[Study]
             raise plan.file.error(("sizes",), message)
         if launch not in studies:
             try:
-                space = native.space(dispatch, target, launch, sweep.space)
+                space = Space(families, launch, sweep.space)
             except InputError as error:
                 raise plan.file.error(("space", str(error).split()[0]), str(error)) from None
             problem = Problem(dispatch, launch, cold, tolerance)
-            studies[launch] = Study(program, site, card, problem, space)
+            studies[launch] = Study(program, site, card, problem, space, families)
         studies[launch].sizes.append(size.label)
         studies[launch].weight += size.weight
     return list(studies.values())
 
 
 def _check_space(plan: Plan) -> None:
-    families = [
-        family
-        for study in plan.studies
-        for family in native.templates(study.problem.dispatch, study.program.target)
-    ]
+    families = [family for study in plan.studies for family in study.families]
     known = {"template", *(name for family in families for name in family.choices())}
     for name, values in plan.file.sweep.space.items() if families else ():
         if name not in known:

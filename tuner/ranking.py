@@ -11,9 +11,8 @@ from tilefarm.errors import TilefarmError
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.plan import EMULATOR, Plan
 from tilefarm.tuner.sizes import Size
-from tilefarm.workers import profile
+from tilefarm.workers import profile, vmfb
 
-RUN_SECONDS = 3600
 FLOPS_PER_BYTE = {"vector": 20, "matrix": 200}  # about where current devices' rooflines turn
 
 
@@ -73,5 +72,5 @@ def _measure(
         build = partial(tools.iree_compile, plan.source.mlir, program.flags, plan.source.name)
         module = local.call(Job(build, tools.COMPILE_SECONDS)).data
     run = partial(profile.profile, module, program.function, size.inputs())
-    usage: dict[str, profile.Usage] = farm.call(Job(run, RUN_SECONDS, card))
+    usage: dict[str, profile.Usage] = farm.call(Job(run, vmfb.RUN_SECONDS, card))
     return usage

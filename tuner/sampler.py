@@ -85,7 +85,8 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         near = {key_of(c): c for leader in leaders for c in self._space.neighbours(leader)}
         candidates = [config for key, config in (self._pool | near).items() if key not in seen]
         pending = [t.params for t in trials if t.state == TrialState.RUNNING]
-        return candidates[int(np.argmax(self._scores(done, pending, candidates)))]
+        costs = [self._space.families[str(config["template"])].cost for config in candidates]
+        return candidates[int(np.argmax(self._scores(done, pending, candidates) / costs))]
 
     def _scores(
         self, done: list[FrozenTrial], pending: list[Config], candidates: list[Config]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilefarm.codegen import native
-from tilefarm.codegen.iree import calls, tools
+from tilefarm.codegen import generators
+from tilefarm.codegen.iree import tools
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.native import peaks
 from tilefarm.codegen.space import Config
@@ -39,6 +39,7 @@ class _State:
     search: Search | None = None
     running: int = 0
     exhausted: bool = False
+    oracle: Kernel | None = None
     floor_us: float = 0.0  # by the card's roofline
 
     @property
@@ -92,13 +93,15 @@ class Tuning:
         site, program = group[0].study.site, group[0].study.program
         kernel, failure = site.baseline, None
         if missing and kernel is None:
-            build = partial(calls.baseline, site, program.target, program.flags)
+            build = generators.builder(site, program, {})
             kernel, failure = yield from _compile(Job(build, tools.COMPILE_SECONDS))
         for state in missing:
-            outcome = failure or Outcome("untimed", "IREE's kernel: compiled only")
-            if kernel and state.study.timed:
+            outcome = failure
+            if kernel:
+                state.oracle = kernel
                 seconds = max(BASELINE_SECONDS, self.sweep.budget.timeout)
                 outcome = yield from self._check(state, kernel, seconds)
+            assert outcome
             # A baseline that failed is tried again, for the whole study waits on it.
             state.trials = [trial for trial in state.trials if not trial.baseline]
             self._record(state, {}, kernel, outcome)
@@ -130,7 +133,7 @@ class Tuning:
                     self.progress.note(f"{study.title}: no config in `space` fits the target")
                 continue
             state.running += 1
-            build = partial(native.build, study.problem.dispatch, study.program.target, config)
+            build = generators.builder(study.site, study.program, config)
             seconds = self.sweep.budget.timeout
             kernel, outcome = yield from _compile(Job(build, max(COMPILE_SECONDS, seconds)))
             if kernel:
@@ -156,11 +159,22 @@ class Tuning:
         rivals = min(cards.values(), key=lambda states: sum(map(started, states)))
         return max(rivals, key=_State.worth)
 
+    def _problem(self, state: _State) -> jobs.Problem:
+        """Where we cannot compute what a dispatch should give, IREE's own kernel says."""
+        problem = state.study.problem
+        if not problem.dispatch.opaque_outputs:
+            return problem
+        if state.oracle is None and state.baseline:
+            state.oracle = records.kernel(self.store, state.baseline)
+        return replace(problem, oracle=state.oracle)
+
     def _check(self, state: _State, kernel: Kernel, seconds: float) -> Task[Outcome]:
         study = state.study
+        if kernel.generator == "iree" and not study.timed:
+            return Outcome("untimed", "IREE's code: compiled only, and not checked")
         job = Job(partial(jobs.emulate, kernel, study.problem, seconds), seconds)
         if study.timed:
-            measure = partial(jobs.measure, kernel, study.problem, state.best_us, seconds)
+            measure = partial(jobs.measure, kernel, self._problem(state), state.best_us, seconds)
             job = Job(measure, seconds, study.card)
         early = Outcome("ok")
         if kernel.generator == "native" and study.program.target.is_gpu:
@@ -179,7 +193,7 @@ class Tuning:
                 Trial(
                     study=state.key,
                     config=config,
-                    generator="native" if config else "iree",
+                    generator=generators.name_of(config),
                     baseline=not config,
                     status=outcome.status,
                     finished=time.time(),
@@ -210,7 +224,7 @@ class Tuning:
             self.progress.note(f"{study.title}: timing the finalists against IREE's kernel")
             distinct = {trial.kernel: trial for trial in entrants}
             kernels = [records.kernel(self.store, trial) for trial in distinct.values()]
-            contest = partial(jobs.contest, kernels, study.problem, BASELINE_SECONDS)
+            contest = partial(jobs.contest, kernels, self._problem(state), BASELINE_SECONDS)
             try:
                 outcomes = yield Job(contest, BASELINE_SECONDS, study.card)
                 if not outcomes[0].samples_us:

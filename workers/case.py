@@ -10,7 +10,7 @@ from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.errors import TilefarmError
 from tilefarm.workers.inputs import Inputs
-from tilefarm.workers.reference import Expected, Reference
+from tilefarm.workers.reference import Expected, Reference, coarsest, disagreement
 
 GUARD_BYTES = 4096
 # Repeated, each is a NaN in every float type. Bindings get different ones, or a NaN read past the
@@ -77,7 +77,7 @@ class Case:
             self.images.append(np.full(size // 2, GUARDS[binding % len(GUARDS)]).view(np.uint8))
             self.origins.append(GUARD_BYTES - start)
 
-        read = {load.number for load in dispatch.loads}
+        read = dispatch.read
         for buffer in sorted(read):
             self.view(self.images, buffer)[:] = fill(buffer)
         buffers = {buffer: self.view(self.images, buffer) for buffer in read}
@@ -88,6 +88,17 @@ class Case:
         for part in self.expected:
             if part.buffer not in read:
                 self._poison(part)
+
+    def expect(self, after: Sequence[np.ndarray]) -> None:
+        """Take the outputs in `after` for the right ones, where there is no reference."""
+        narrowest = coarsest(buffer.dtype for buffer in self.dispatch.buffers)
+        for buffer in sorted(self.dispatch.written):
+            value, error = self.view(after, buffer), np.zeros(())
+            if dtypes.is_float(self.dispatch.buffers[buffer].dtype):
+                value = value.astype(float)
+                error = disagreement(value, narrowest)
+            whole = np.broadcast_to(error, value.shape)
+            self.expected.append(Expected(buffer, np.arange(len(value)), value, whole))
 
     def view(self, images: Sequence[np.ndarray], buffer: int) -> np.ndarray:
         region = self.regions[buffer]

@@ -40,6 +40,9 @@ class Inputs:
         self.positive: set[int] = set()
         self.pivots: dict[int, list[float]] = {}  # Values that the body compares with.
         self.scale: dict[int, float] = {}
+        if dispatch.opaque_outputs:  # Any integer may be an index.
+            buffers = enumerate(dispatch.buffers)
+            self.below = {i: 2 for i, buffer in buffers if not dtypes.is_float(buffer.dtype)}
         for node in dispatch.body:
             self._learn(node)
 

@@ -31,6 +31,7 @@ class Problem:
     launch: Launch
     cold: bool = False
     tolerance: Tolerance | None = None
+    oracle: Kernel | None = None  # gives the right outputs of an opaque dispatch
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,10 @@ def _checked_timer(
     device: Device, kernel: Kernel, problem: Problem, seconds: float
 ) -> timing.Timer:
     found, slack = _prepared(problem, seconds), 1.0
-    if kernel.generator == "iree":
+    if problem.oracle:
+        if not found[0].expected:
+            found[0].expect(device.load(problem.oracle, found[0]).run())
+    elif kernel.generator == "iree":
         # This checks our reading of the dispatch. IREE's approximations are its own affair: its
         # `powf`, for one, gives NaN where IEEE 754 gives infinity.
         found, slack = found[:1], BASELINE_SLACK

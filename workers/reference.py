@@ -7,7 +7,7 @@ rounding. So the tolerance follows the types, the length of each sum and any can
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -21,6 +21,8 @@ Array = np.ndarray
 
 CHUNK = 1 << 22  # points of the parallel loops that are evaluated at once
 SUM_ERROR = 2.5  # in units of roundoff * sqrt(terms) * the size of a partial sum
+# With no reference: a share of an element's size plus the typical size of the elements.
+ROUNDOFFS, LARGEST_SHARE = 4096, 0.05
 # Compilers approximate these. The bounds are in units of f32's roundoff: relative, and absolute.
 APPROXIMATE = {"exp": (16, 0), "log": (16, 4), "tanh": (16, 4), "erf": (16, 16), "powf": (64, 0)}
 APPROXIMATE |= {"rsqrt": (8, 0), "sqrt": (4, 0), "divf": (4, 0)}
@@ -45,6 +47,18 @@ class Expected:
 
 def roundoff(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtypes.NUMPY[dtype]).eps) / 2
+
+
+def coarsest(types: Iterable[str]) -> str:
+    """The float type with the largest roundoff, or nothing if none is a float."""
+    return max(filter(dtypes.is_float, types), key=roundoff, default="")
+
+
+def disagreement(value: Array, narrowest: str) -> Array:
+    """How far two correct programs may differ, if all that is known is their coarsest type."""
+    finite = value[np.isfinite(value)]
+    typical = np.sqrt(np.mean(finite**2)) if finite.size else 0
+    return min(ROUNDOFFS * roundoff(narrowest or "f32"), LARGEST_SHARE) * (_size(value) + typical)
 
 
 def _unsigned(x: Array) -> Array:

@@ -11,14 +11,12 @@ from tilefarm.codegen import dtypes
 from tilefarm.errors import TilefarmError
 from tilefarm.workers import timing
 from tilefarm.workers.device import DeviceInfo, module_for
-from tilefarm.workers.reference import roundoff
+from tilefarm.workers.reference import disagreement
 
 Input = np.ndarray | int | float
 
+RUN_SECONDS = 3600  # for a job that runs whole programs
 INPUT_SCALE = 0.1
-# Two builds may differ by this many roundoffs of the program's narrowest float type, but by no more
-# than the share that follows, of an element's size plus the typical size of the output's elements.
-ROUNDOFFS, LARGEST_SHARE = 4096, 0.05
 _ELEMENT_TYPES = {
     "i1": "BOOL_8",
     "i8": "INT_8",
@@ -140,10 +138,7 @@ def difference(want: np.ndarray, got: np.ndarray, narrowest: str) -> str | None:
         wrong = want != got
     else:
         want, got = want.astype(float), got.astype(float)
-        share = min(ROUNDOFFS * roundoff(narrowest or "f32"), LARGEST_SHARE)
-        finite = want[np.isfinite(want)]
-        typical = np.sqrt(np.mean(finite**2)) if finite.size else 0
-        wrong = ~np.isclose(got, want, share, share * typical, equal_nan=True)
+        wrong = ~np.isclose(got, want, 0, disagreement(want, narrowest), equal_nan=True)
     if not wrong.any():
         return None
     first = int(np.argmax(wrong))

@@ -22,7 +22,7 @@ from tilefarm.errors import InputError, TilefarmError
 
 FORMAT = 1
 MANIFEST, ENTRIES = "manifest.json", "dispatch_configs.mlir"
-FLAGS, BASELINE_FLAGS = "iree.flags", "baseline.flags"
+FLAGS, BASELINE_FLAGS, SPEC = "iree.flags", "baseline.flags", "tuning_spec.mlir"
 _PROBES = (1, 2, 7, 16, 100, 1000, 4097, 123_457)  # workloads at which two counts must be equal
 
 
@@ -43,13 +43,14 @@ def _flag_file(flags: Sequence[str]) -> bytes:
 
 
 def contents(
-    program: Program, kernels: Mapping[str, Kernel], folder: Path
+    program: Program, kernels: Mapping[str, Kernel], folder: Path, spec: str = ""
 ) -> tuple[dict[str, bytes], dict[str, Any]]:
     """The files of an export that will lie in `folder`, and its manifest."""
     sites = [site for site in program.sites if site.name in kernels]
     parts = [substitution(site, kernels[site.name], program.target) for site in sites]
     files = {name: data for part in parts for name, data in part.files.items()}
     files[ENTRIES] = "".join(f"{part.entry}\n" for part in parts).encode()
+    files |= {SPEC: spec.encode()} if spec else {}
     manifest = {
         "format": FORMAT,
         "target": program.target.name,
@@ -60,6 +61,7 @@ def contents(
         "dispatches": {
             site.name: {
                 "executable": site.shell.executable,
+                "generator": kernels[site.name].generator,
                 "flag": part.flag,
                 "object": part.object,
                 "symbol": kernels[site.name].symbol,
@@ -143,24 +145,24 @@ def build(folder: Path, source: bytes, name: str) -> Built:
     _check_manifest(folder, manifest, source, name)
     dispatches = manifest["dispatches"]
     flags = [*manifest["flags"], _search_flag(folder.absolute())]
-    vmfb, executables = readback.build(
-        source, flags + [d["flag"] for d in dispatches.values()], name
-    )
+    built = readback.build(source, flags + [d["flag"] for d in dispatches.values()], name)
     applied = {}
     for wanted in entry.parse_entries((folder / ENTRIES).read_text()):
         facts = dispatches[wanted.name]
-        text = executables.get(facts["executable"], "")
-        if manifest["target"] == "cpu":
+        text = built.executables.get(facts["executable"], "")
+        if facts["generator"] == "iree":
+            present = facts["executable"] in built.substituted
+        elif manifest["target"] == "cpu":
             present = f"llvm.call @{facts['symbol']}(" in text
         else:
-            present = (folder / facts["object"]).read_bytes() in vmfb
+            present = (folder / facts["object"]).read_bytes() in built.data
         if not present:
             raise TilefarmError(f"IREE did not apply the kernel of {wanted.name}")
         found = readback.applied(text)
         applied[wanted.name] = found.geometry
         if not _same(wanted, found.geometry) or found.shared_bytes != facts["dynamic_shared_bytes"]:
             raise TilefarmError(f"IREE did not apply the dispatch_config of {wanted.name}")
-    return Built(vmfb, applied)
+    return Built(built.data, applied)
 
 
 def _same(wanted: entry.Entry, found: Geometry) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Program, Site
+from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 
 
@@ -17,7 +18,7 @@ def extract(
     return module.extract(source, name, function, target, flags)
 
 
-def baseline(site: Site, target: Target, flags: Sequence[str]) -> Kernel:
-    from tilefarm.codegen.iree import baseline as module
+def build(site: Site, target: Target, flags: Sequence[str], config: Config | None = None) -> Kernel:
+    from tilefarm.codegen.iree import kernels
 
-    return module.build(site, target, flags)
+    return kernels.build(site, target, flags, config or {})

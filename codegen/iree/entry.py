@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.kernel import Geometry
 
+ENTRY_PATTERN = r"(?s)iree_codegen\.dispatch_config\s.*?iree_codegen\.yield[^}]*\}"
 _AFFINE = {"addi": "+", "subi": "-", "muli": "*", "ceildivsi": "ceildiv", "floordivsi": "floordiv"}
 
 
@@ -54,8 +55,7 @@ def parse_entries(text: str) -> list[Entry]:
     from tilefarm.codegen.iree import readback, scalars
 
     entries = []
-    pattern = r"iree_codegen\.dispatch_config\s.*?iree_codegen\.yield[^}]*\}"
-    for found in re.findall(pattern, text, re.S):
+    for found in re.findall(ENTRY_PATTERN, text):
         module = scalars.parse(found)
         op = next(scalars.children(module))
         name, workloads = (

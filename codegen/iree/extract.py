@@ -1,11 +1,12 @@
 """From MLIR to a program: every dispatch that IREE makes of it, imported where it can be."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilefarm.codegen.expr import Unsupported
-from tilefarm.codegen.iree import tools
+from tilefarm.codegen.iree import configured, tools
 from tilefarm.codegen.iree.host import Host
 from tilefarm.codegen.iree.importer import import_dispatch
 from tilefarm.codegen.iree.scalars import Op, children, descendants, parse, symbol
@@ -57,10 +58,37 @@ def extract(
         for export in descendants(executable, "hal.executable.export")
         if symbol(export) in {*host.calls, *host.unknown}
     ]
+    sites = _with_choices(sites, flags)
     arguments = tuple(host.arguments)
     return Program(
         host.function, arguments, target, flags, tools.version(), _hashes(module), tuple(sites)
     )
+
+
+def _with_choices(sites: list[Site], flags: Sequence[str]) -> list[Site]:
+    """Add what the `iree` generator needs. If IREE cannot configure one dispatch, none get it."""
+    phase = ["--compile-to=executable-configurations", "--iree-codegen-add-tuner-attributes"]
+    alone = [site for site in sites if site.calls and site.source.count("func.func ") == 1]
+    try:
+        text = "\n".join(site.source for site in alone).encode()
+        module = parse(
+            tools.iree_compile(text, [*flags, *phase, "--compile-from=executable-sources"]).data
+        )
+    except CompileError:
+        return sites
+    executables = {symbol(op): op for op in descendants(module, "hal.executable")}
+
+    def completed(site: Site) -> Site:
+        executable = executables.get(site.shell.executable)
+        if executable is None or not (choice := configured.choice(executable)):
+            return site
+        with contextlib.suppress(Unsupported):
+            function = next(descendants(executable, "func.func"))
+            dispatch = site.dispatch or configured.opaque(function, site.shell.layout)
+            return replace(site, dispatch=dispatch, choice=choice)
+        return site
+
+    return list(map(completed, sites))
 
 
 def _site(executable: Op, export: Op, host: Host) -> Site:
@@ -73,9 +101,7 @@ def _site(executable: Op, export: Op, host: Host) -> Site:
         layout=str(export.attributes["layout"]),
         workloads=len(count[0].arguments) - 1 if count else 0,
     )
-    source = executable.get_asm(use_local_scope=True)
-    source = source.replace("hal.executable private", "hal.executable public", 1)
-    site = Site(name, shell, source, tuple(host.calls[name]))
+    site = Site(name, shell, configured.standalone(executable), tuple(host.calls[name]))
     functions = list(descendants(executable, "func.func"))
     try:
         if not site.calls:

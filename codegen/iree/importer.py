@@ -13,6 +13,12 @@ from tilefarm.codegen.iree.tensors import Tensors
 _STORE = "iree_tensor_ext.dispatch.tensor.store"
 
 
+def counts(layout: str) -> tuple[int, int]:
+    """The bindings and the constants of a pipeline layout."""
+    constants = re.search(r"constants = (\d+)", layout)
+    return layout.count("#hal.pipeline.binding<"), int(constants[1]) if constants else 0
+
+
 def import_dispatch(function: Op, layout: str) -> Dispatch:
     """Raises Unsupported, with the reason."""
     tensors, outputs = Tensors(), []
@@ -34,15 +40,8 @@ def import_dispatch(function: Op, layout: str) -> Dispatch:
         indices = _indices(addresses.shape, loops)
         stores.append(Store(buffer, addresses.at(indices), tensor.at(indices)))
 
-    constants = re.search(r"constants = (\d+)", layout)
-    dispatch = Dispatch(
-        name=symbol(function),
-        bindings=layout.count("#hal.pipeline.binding<"),
-        constants=int(constants[1]) if constants else 0,
-        buffers=tuple(tensors.buffers),
-        loops=tuple(loops),
-        stores=tuple(stores),
-    )
+    buffers = tuple(tensors.buffers)
+    dispatch = Dispatch(symbol(function), *counts(layout), buffers, tuple(loops), tuple(stores))
     _check(dispatch)
     for position in reversed(range(len(loops) - 1)):
         dispatch = _merged(dispatch, position, tensors.new_loop) or dispatch

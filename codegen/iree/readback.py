@@ -21,6 +21,13 @@ class Applied:
     shared_bytes: int
 
 
+@dataclass(frozen=True)
+class Built:
+    data: bytes
+    executables: dict[str, str]  # the text of each, by name, after IREE's code generator
+    substituted: frozenset[str]
+
+
 def read_count(op: Op) -> tuple[Expr, ...]:
     """The first region of `op`, which takes a device and the workload, and gives three counts."""
     block = op.regions[0].blocks[0]
@@ -38,11 +45,11 @@ def read_geometry(op: Op) -> Geometry:
     return Geometry((*size, 1, 1, 1)[:3], subgroup, read_count(op))
 
 
-def build(source: bytes, flags: Sequence[str], name: str) -> tuple[bytes, dict[str, str]]:
-    """What IREE makes of `source`, and the text of each executable on the way, by its name."""
+def build(source: bytes, flags: Sequence[str], name: str) -> Built:
     output = tools.iree_compile(source, [*flags, *_DUMP], name)
     dumps = re.finditer(r'^hal\.executable [^@]*@"?(.*?)"? \{$.*?^\}$', output.log, re.M | re.S)
-    return output.data, {dump[1]: dump[0] for dump in dumps}
+    substituted = re.findall(r"NOTE: hal\.executable `(.*?)` substituted", output.log)
+    return Built(output.data, {dump[1]: dump[0] for dump in dumps}, frozenset(substituted))
 
 
 def applied(executable: str) -> Applied:

@@ -2,13 +2,14 @@
 
 A GPU kernel is an external object, which IREE copies byte for byte: it would rebuild bitcode, and
 drop register limits. IREE takes no external object on a CPU, so there a wrapper calls the kernel.
+A kernel of IREE's own code generator is its configured source.
 """
 
 import re
 import textwrap
 from dataclasses import dataclass
 
-from tilefarm.codegen.iree.entry import Entry, quoted, reference
+from tilefarm.codegen.iree.entry import ENTRY_PATTERN, Entry, quoted, reference
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Site
 from tilefarm.codegen.targets import Target
@@ -51,6 +52,10 @@ def substitution(site: Site, kernel: Kernel, target: Target) -> Substitution:
     shell, entry = site.shell, Entry(site.name, site.shell.workloads, kernel.geometry)
     # The kernel's hash is in the names, so that a file of another export is never taken for it.
     stem = re.sub(r"\W", "_", shell.executable, flags=re.A)[:100] + "_" + kernel.digest[:8]
+    if kernel.configured:
+        text = re.sub(ENTRY_PATTERN, lambda _: str(entry), kernel.configured, count=1)
+        flag = f"--iree-hal-substitute-executable-configuration={shell.executable}={stem}.mlir"
+        return Substitution(entry, {f"{stem}.mlir": text.encode()}, "", flag)
     path = stem + {"cpu": ".o", "cuda": ".ptx", "hip": ".hsaco"}[target.kind]
     if target.is_gpu:
         size = ", ".join(f"{n} : index" for n in kernel.geometry.workgroup_size)

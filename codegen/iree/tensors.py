@@ -61,26 +61,31 @@ class Tensors:
             self._tensors[value] = Tensor(tensor.shape, cache(tensor.at))
         return self._tensors[value]
 
-    def window(self, op: Op, subspan: MlirValue, part: MlirValue) -> tuple[int, Tensor]:
-        """The buffer that a load or a store reaches, and the address of each element of `part`."""
-        source = subspan.owner.operation
-        found = re.fullmatch(r".*?:(tensor<.*>)>", str(subspan.type))
-        if source.name != "hal.interface.binding.subspan" or not found:
-            raise Unsupported(f"`{source.name}` is not supported")
-        kind = ir.Type.parse(found[1], op.context)
-        if kind.encoding is not None:
+    def buffer(self, subspan: Op) -> tuple[int, list[Expr]]:
+        """The position in `buffers` of what a `hal.interface.binding.subspan` names; its shape."""
+        if subspan.name != "hal.interface.binding.subspan":
+            raise Unsupported(f"`{subspan.name}` is not supported")
+        kind, attributes = subspan.results[0].type, subspan.attributes
+        if wrapped := re.fullmatch(r"!.*?:(tensor<.*>)>", str(kind)):
+            kind = ir.Type.parse(wrapped[1], subspan.context)
+        if getattr(kind, "encoding", None) is not None:
             raise Unsupported("tensors with an encoding are not supported")
-        offsets, dims = segments(source)
+        offsets, dims = segments(subspan)
         shape = self.scalars.mixed(kind.shape, dims)
         offset = self.scalars(offsets[0]) if offsets else const(0)
-        promised = source.attributes["alignment"].value if "alignment" in source.attributes else 1
+        promised = attributes["alignment"].value if "alignment" in attributes else 1
         alignment = promised if offset.static is None else math.gcd(promised, offset.static)
-        binding = source.attributes["binding"].value
+        binding = attributes["binding"].value
         buffer = Buffer(binding, offset, expr.product(shape), dtype_of(kind), alignment)
         if buffer not in self.buffers:
             self.buffers.append(buffer)
+        return self.buffers.index(buffer), shape
+
+    def window(self, op: Op, subspan: MlirValue, part: MlirValue) -> tuple[int, Tensor]:
+        """The buffer that a load or a store reaches, and the address of each element of `part`."""
+        position, shape = self.buffer(subspan.owner.operation)
         addresses = Tensor(shape, lambda indices: indexing.flatten(indices, shape))
-        return self.buffers.index(buffer), self._slice(op, addresses, part.type.shape)
+        return position, self._slice(op, addresses, part.type.shape)
 
     def _scalar(self, scalars: Scalars, op: Op) -> Expr | None:
         if op.name == "hal.interface.constant.load":

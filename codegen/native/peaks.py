@@ -51,6 +51,8 @@ def demand(dispatch: Dispatch, launch: Launch, target: Target) -> Demand:
         + moved(i, [store.index for store in dispatch.stores if store.buffer == i])
         for i in range(len(dispatch.buffers))
     )
+    if dispatch.opaque_outputs:
+        size = sum(launch.value(b.length) * dtypes.size_of(b.dtype) for b in dispatch.buffers)
     floats = (n for n in dispatch.body if dtypes.is_float(n.dtype) and n.op not in _FREE)
     flops = sum(points(n.loops | {n.args[0]} if n.op == "reduce" else n.loops) for n in floats)
     shape = structure.contraction(dispatch)

@@ -92,7 +92,7 @@ class Template(Family, Generic[Settings]):
 
     def promising(self, config: Config, launch: Launch) -> bool:
         s, extent = self.read(config), partial(_extent, launch)
-        if not self.sensible(s, extent):
+        if not self.fits(config) or not self.sensible(s, extent):
             return False
         if self.target.is_gpu:
             return True

@@ -70,9 +70,8 @@ def _check(
 
 def _check_share(case: Case, memory: list[np.ndarray], groups: int) -> None:
     """No workgroup writes more than the first, so a sample can show that output goes unwritten."""
-    read = {load.number for load in case.dispatch.loads}
     # An output that is also an input may rightly keep its value.
-    parts = [part for part in case.expected if part.buffer not in read]
+    parts = [part for part in case.expected if part.buffer not in case.dispatch.read]
     written = sum(int(case.changed(memory, part).sum()) for part in parts)
     outputs = sum(len(part.index) for part in parts)
     if written * groups < outputs:

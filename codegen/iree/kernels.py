@@ -1,17 +1,20 @@
-"""IREE's own kernel for a dispatch, in the form in which our kernels are checked and timed."""
+"""IREE's kernel for a dispatch, its own or a steered one, in the form in which ours are timed."""
 
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilefarm.codegen.iree import readback
+from tilefarm.codegen.iree import readback, steering
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import amdgpu, nvptx
 from tilefarm.codegen.program import Site
+from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 
 
-def build(site: Site, target: Target, flags: Sequence[str]) -> Kernel:
+def build(site: Site, target: Target, flags: Sequence[str], config: Config) -> Kernel:
+    """With an empty `config`, the baseline."""
+    configured = steering.Steering(site.choice).source(config) if config and site.choice else ""
     with tempfile.TemporaryDirectory() as folder:
 
         def dumped(*endings: str) -> bytes:
@@ -23,7 +26,8 @@ def build(site: Site, target: Target, flags: Sequence[str]) -> Kernel:
             f"--iree-hal-dump-executable-intermediates-to={folder}",
             f"--iree-hal-dump-executable-binaries-to={folder}",
         ]
-        binary, executables = readback.build(site.source.encode(), [*flags, *alone], site.name)
+        built = readback.build((configured or site.source).encode(), [*flags, *alone], site.name)
+        binary = built.data
         llvm, asm = dumped(".optimized.ll").decode(), dumped(".s", ".ptx", ".rocmasm").decode()
         symbol, cubin, resources = site.name, b"", dict[str, int]()
         if target.kind == "cuda":
@@ -32,9 +36,18 @@ def build(site: Site, target: Target, flags: Sequence[str]) -> Kernel:
         elif target.kind == "hip":
             binary = dumped(".hsaco")
             resources = amdgpu.resources_of(binary)
-    applied = readback.applied(executables[site.shell.executable])
+    applied = readback.applied(built.executables[site.shell.executable])
     if target.is_gpu:
         resources["shared_bytes"] += applied.shared_bytes
     return Kernel(
-        "iree", symbol, applied.geometry, binary, llvm, asm, cubin, applied.shared_bytes, resources
+        "iree",
+        symbol,
+        applied.geometry,
+        binary,
+        llvm,
+        asm,
+        cubin,
+        applied.shared_bytes,
+        resources,
+        configured,
     )

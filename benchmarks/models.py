@@ -1,0 +1,126 @@
+"""Tunes whole models on this CPU, and times them in turns with IREE's own builds and onnxruntime.
+
+    python benchmarks/models.py --minutes 10 minilm DIR/resnet18.onnx
+
+`minilm` is fetched from Hugging Face. export_models.py writes two others. It needs onnxruntime.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from cpu import timed
+
+import tilefarm
+from tilefarm.codegen.iree import tools
+from tilefarm.results.store import Store
+from tilefarm.tuner import records, source
+from tilefarm.workers import timing, vmfb
+
+MINILM = {"input": "Xenova/all-MiniLM-L6-v2", "sizes": {"batch_size": 1, "sequence_length": 128}}
+OTHER_FLAGS = ["--iree-opt-data-tiling"]
+
+
+def inputs_for(
+    session: onnxruntime.InferenceSession, subject: records.Subject
+) -> dict[str, np.ndarray]:
+    rng, feeds = np.random.default_rng(0), {}
+    for described, value in zip(session.get_inputs(), subject.sizes[0].values, strict=True):
+        if value.dtype == "f32":
+            feeds[described.name] = rng.standard_normal(value.shape, np.float32)
+        else:
+            limits = {"attention_mask": (1, 2), "token_type_ids": (0, 2)}.get(
+                described.name, (0, 30_000)
+            )
+            feeds[described.name] = rng.integers(*limits, value.shape)
+    return feeds
+
+
+def session_for(path: Path, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Threads that spin after a call would take the cores from whoever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def benchmark(name: str, minutes: float, out: Path) -> None:
+    sweep = (MINILM if name == "minilm" else {"input": name}) | {"targets": ["cpu"]}
+    model, folder, start = (
+        source.locate(sweep["input"], Path(sweep["input"])),
+        out / Path(name).stem,
+        time.monotonic(),
+    )
+    run = tilefarm.run(sweep | {"budget": {"time": 60.0 * minutes}}, folder / "run", progress=False)
+    trials, best = run.trials(), run.best()
+    print(
+        f"\n== {name}: {time.monotonic() - start:.0f} s, {trials.status.value_counts().to_dict()}"
+    )
+    best["generator"] = best.trial.map(trials.set_index("trial").generator)
+    columns = [
+        "dispatch",
+        "trials",
+        "generator",
+        "baseline_us",
+        "time_us",
+        "speedup",
+        "roofline",
+        "note",
+    ]
+    print(
+        best[columns].round(2).to_string(index=False),
+        run.skipped().to_string(),
+        sep="\n",
+        flush=True,
+    )
+
+    (exported,) = run.export(folder / "tuned")
+    print(*exported.notes, sep="\n")
+    with closing(Store(run.folder)) as store:
+        subject, (program,) = records.subject(store), records.programs(store).values()
+    flags = {
+        "tuned": [f"@{exported.folder / 'iree.flags'}"],
+        "default": program.flags,
+        "data tiling": [*program.flags, *OTHER_FLAGS],
+    }
+    builds = {label: tools.iree_compile(subject.source, each).data for label, each in flags.items()}
+    for uri, threads in (("local-sync", 1), ("local-task", program.target.cores)):
+        session = session_for(model, threads)
+        feeds = inputs_for(session, subject)
+        modules = [
+            vmfb.Module(data, program.function, list(feeds.values()), uri)
+            for data in builds.values()
+        ]
+        gap = np.abs(modules[0].outputs()[0] - session.run(None, feeds)[0]).max()
+        timers = [
+            *(module.time for module in modules),
+            partial(timed, partial(session.run, None, feeds)),
+        ]
+        tuned, *others = timing.interleave(timers, 1, 1e7)
+        print(f"{uri}: {statistics.median(tuned) / 1000:.1f} ms, within {gap:.1e} of onnxruntime")
+        for label, samples in zip([*list(builds)[1:], "onnxruntime"], others, strict=True):
+            gain = timing.speedup(samples, tuned)
+            print(f"  {label}: {statistics.median(samples) / 1000:.1f} ms; {gain}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("models", nargs="+", metavar="MODEL")
+    parser.add_argument("--minutes", type=float, default=10, help="of tuning, for each model")
+    parser.add_argument("--out", type=Path, help="keep the runs here")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.models:
+            benchmark(name, arguments.minutes, arguments.out or Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The generators behind one interface: which families a dispatch has, and building a config."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilefarm.codegen import native
+from tilefarm.codegen.iree import calls, steering
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.program import Program, Site
+from tilefarm.codegen.space import Config, Family
+
+
+def families(site: Site, program: Program, with_iree: bool) -> list[Family]:
+    """`iree` takes seconds over each config. So where `native` serves too, it competes only for
+    reductions, and only `with_iree`."""
+    dispatch = site.dispatch
+    if dispatch is None:
+        return []
+    found: list[Family] = [*native.templates(dispatch, program.target)] if dispatch.stores else []
+    if site.choice and (not found or (with_iree and dispatch.reductions)):
+        family = steering.Steering(site.choice)
+        found += [family] if family.lists else []
+    return found
+
+
+def name_of(config: Config) -> str:
+    """The baseline, whose config is empty, is IREE's too."""
+    return "iree" if config.get("template", steering.NAME) == steering.NAME else "native"
+
+
+def builder(site: Site, program: Program, config: Config) -> Callable[[], Kernel]:
+    """A call that can be sent to a process that may die."""
+    if name_of(config) == "iree":
+        return partial(calls.build, site, program.target, program.flags, config)
+    assert site.dispatch
+    return partial(native.build, site.dispatch, program.target, config)
