@@ -163,7 +163,7 @@ def benchmark(name: str, out: Path) -> None:
     function, examples, tolerance = PROGRAMS[name]
     for inputs in examples():
         module = vmfb.Module(
-            (out / f"{name}.vmfb").read_bytes(), "main_graph", inputs, "local-task"
+            (out / f"{name}.vmfb").read_bytes(), vmfb.Invocation("main_graph", inputs), "local-task"
         )
         np.testing.assert_allclose(module.outputs()[0], function(*inputs), **tolerance)
     print("the export matches numpy")

@@ -235,7 +235,9 @@ class Bench:
         ]
         builds = [(self.folder / f"{stem}.vmfb").read_bytes() for stem in (name, f"{name}-{size}")]
         narrowest = {"linear": "f16", "softmax": "f32"}.get(name, "")
-        compared = self.on_device(vmfb.compare, *builds, program.function, inputs, narrowest)
+        compared = self.on_device(
+            vmfb.compare, *builds, narrowest, vmfb.Invocation(program.function, inputs)
+        )
         found["prebuilt_program"] = (
             compared if isinstance(compared, str) else str(compared[0].speedup)
         )

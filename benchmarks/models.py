@@ -21,15 +21,14 @@ import tilefarm
 from tilefarm.codegen.iree import tools
 from tilefarm.results.store import Store
 from tilefarm.tuner import records, source
+from tilefarm.tuner.whole import Subject
 from tilefarm.workers import timing, vmfb
 
 MINILM = {"input": "Xenova/all-MiniLM-L6-v2", "sizes": {"batch_size": 1, "sequence_length": 128}}
 OTHER_FLAGS = ["--iree-opt-data-tiling"]
 
 
-def inputs_for(
-    session: onnxruntime.InferenceSession, subject: records.Subject
-) -> dict[str, np.ndarray]:
+def inputs_for(session: onnxruntime.InferenceSession, subject: Subject) -> dict[str, np.ndarray]:
     rng, feeds = np.random.default_rng(0), {}
     for described, value in zip(session.get_inputs(), subject.sizes[0].values, strict=True):
         if value.dtype == "f32":
@@ -94,7 +93,7 @@ def benchmark(name: str, minutes: float, out: Path) -> None:
         session = session_for(model, threads)
         feeds = inputs_for(session, subject)
         modules = [
-            vmfb.Module(data, program.function, list(feeds.values()), uri)
+            vmfb.Module(data, vmfb.Invocation(program.function, list(feeds.values())), uri)
             for data in builds.values()
         ]
         gap = np.abs(modules[0].outputs()[0] - session.run(None, feeds)[0]).max()

@@ -1,25 +1,31 @@
 """The generators behind one interface: which families a dispatch has, and building a config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tilefarm.codegen import native
 from tilefarm.codegen.iree import calls, steering
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Program, Site
-from tilefarm.codegen.space import Config, Family
+from tilefarm.codegen.space import Config, Family, Setting
 
 
-def families(site: Site, program: Program, with_iree: bool) -> list[Family]:
+def families(
+    site: Site,
+    program: Program,
+    with_iree: bool,
+    space: Mapping[str, Sequence[Setting]] | None = None,
+) -> list[Family]:
     """`iree` takes seconds over each config. So where `native` serves too, it competes only for
-    reductions, and only `with_iree`."""
+    reductions, only `with_iree`, and not if the user's `space` is about the others alone."""
     dispatch = site.dispatch
     if dispatch is None:
         return []
     found: list[Family] = [*native.templates(dispatch, program.target)] if dispatch.stores else []
     if site.choice and (not found or (with_iree and dispatch.reductions)):
         family = steering.Steering(site.choice)
-        found += [family] if family.lists else []
+        asked = not space or "template" in space or set(space) & set(family.own)
+        found += [family] if family.lists and (asked or not found) else []
     return found
 
 

@@ -21,13 +21,13 @@ CHAIN = programs.chain("?", 64)
 
 
 def execute(path, *inputs, function="main", uri="local-sync"):
-    return vmfb.Module(path.read_bytes(), function, inputs, uri).outputs()
+    return vmfb.Module(path.read_bytes(), vmfb.Invocation(function, inputs), uri).outputs()
 
 
 def candidates(run):
     """One trial for each dispatch and target, so that no test depends on which is faster."""
     trials = run.trials()
-    return list(trials[~trials.baseline].groupby(["dispatch", "target"]).trial.first())
+    return list(trials[trials.generator == "native"].groupby(["dispatch", "target"]).trial.first())
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,23 @@
 """Whole models, from an ONNX file to a compiled one."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
+import programs
 import pytest
+from iree.runtime import ParameterIndex
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tilefarm
-from tilefarm.tuner import api, priority, source
+from tilefarm.tuner import api, priority, proof, source
 from tilefarm.tuner.cli import main
 from tilefarm.tuner.farm import LocalFarm
+from tilefarm.tuner.sizes import Size
+from tilefarm.tuner.whole import Runner
 from tilefarm.workers import vmfb
+from tilefarm.workers.profile import Usage
 
 SWEEP = "input: model.onnx\ntargets: cpu\nsizes: {batch: 1, tokens: 24}\n"
 
@@ -56,7 +63,9 @@ def test_an_export_builds_the_model_even_with_retrained_weights(exported, tmp_pa
     model = save(tmp_path / "retrained.onnx", seed=1)
     tilefarm.compile(exported / "tuned" / "cpu", model, tmp_path / "m.vmfb")
     ids = np.random.default_rng(0).integers(0, 50, (1, 24))
-    (got,) = vmfb.Module((tmp_path / "m.vmfb").read_bytes(), "main", [ids], "local-sync").outputs()
+    (got,) = vmfb.Module(
+        (tmp_path / "m.vmfb").read_bytes(), vmfb.Invocation("main", [ids]), "local-sync"
+    ).outputs()
     (want,) = ReferenceEvaluator(onnx.load(model)).run(None, {"ids": ids})
     np.testing.assert_allclose(got, want, rtol=1e-4)
 
@@ -117,6 +126,43 @@ def test_only_a_name_that_is_no_path_goes_to_hugging_face(tmp_path, monkeypatch,
     (tmp_path / "here").mkdir()
     monkeypatch.setattr(source, "_download", lambda *found: found)
     assert source.locate(name, tmp_path / name) == (wanted or tmp_path / name)
+
+
+def test_flag_sets_are_timed_once_and_the_gain_is_given_against_the_others(
+    tune, tmp_path, monkeypatch
+):
+    sweep = {"flag_sets": ["--iree-opt-data-tiling"], "budget": {"trials": 1}}
+    # Equal times, so that only what can be tuned decides; the second set is then the fastest.
+    monkeypatch.setattr(Runner, "race", lambda *_: [100.0, 99.0])
+    run = tune(programs.matmul(64, 96, 128), tmp_path, **sweep)
+    assert len(run.best()) == 1  # With data tiling there would be dispatches that pack.
+    monkeypatch.delattr(Runner, "race")
+    assert tune(programs.matmul(64, 96, 128), tmp_path, **sweep).trials().equals(run.trials())
+    (result,) = run.export(tmp_path / "tuned")
+    assert any(
+        note.startswith("against --iree-opt-data-tiling, untuned, at") for note in result.notes
+    )
+
+
+def test_weights_in_a_parameter_file(tune, tmp_path):
+    kind, index = "tensor<48x32xf32>", ParameterIndex()
+    index.add_buffer("w", np.arange(48 * 32, dtype="f4"))
+    index.create_archive_file(str(tmp_path / "w.irpa"))
+    text = programs.matmul(16, 32, 48).replace(f"%arg1: {kind}, ", "")
+    text = text.replace("{\n", f"{{\n%arg1 = util.global.load @w : {kind}\n", 1)
+    text = f'util.global private @w = #flow.parameter.named<"model"::"w"> : {kind}\n{text}'
+    sweep = {"parameters": tmp_path / "w.irpa", "flag_sets": ["--iree-opt-level=O2"]}
+    run = tune(text, tmp_path, budget={"trials": 2}, **sweep)
+    assert run.export(tmp_path / "tuned", trials=[2])[0].proof == "ran"
+
+
+def test_a_winner_that_gains_nothing_in_the_program_is_found():
+    times = {b"untuned": {"a": 10, "b": 10}, b"tuned": {"a": 6, "b": 11}}
+    runner = SimpleNamespace(
+        subject=SimpleNamespace(sizes=[Size("static", 1, ())]),
+        profile=lambda build, _: {name: Usage(1, time) for name, time in times[build].items()},
+    )
+    assert proof.losers(runner, (b"untuned", b"tuned"), ["a", "b"]) == ["b"]
 
 
 def test_time_goes_where_most_is_left_to_win():

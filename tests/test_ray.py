@@ -40,7 +40,9 @@ print(sweep.wait(), stored())
 @pytest.fixture(autouse=True)
 def sweep(tmp_path):
     (tmp_path / "m.mlir").write_text(programs.matmul(32, 64, 48))
-    (tmp_path / "s.yaml").write_text("input: m.mlir\nbudget: {trials: 4}\n")
+    (tmp_path / "s.yaml").write_text(
+        "input: m.mlir\nbudget: {trials: 4}\nspace: {block_k: [16, 32]}\n"
+    )
 
 
 def test_the_embedded_ray_talks_to_loopback_alone(offline, tmp_path):

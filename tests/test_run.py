@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+from functools import partial
 
 import optuna
 import pandas as pd
@@ -17,6 +18,7 @@ SIZES = [{"D": 2}, {"D": 33}]
 
 
 def test_a_sweep_is_stored_and_resumed(tune, tmp_path):
+    tune = partial(tune, space={"template": "blocked"})
     run = tune(MATMUL, tmp_path, sizes=SIZES, budget={"trials": 3})
     first, best = run.trials(), run.best()
     assert list(first.trial) == [1, 2, 3, 4, 5, 6]
@@ -44,6 +46,12 @@ def test_a_sweep_is_stored_and_resumed(tune, tmp_path):
     edited = tune(programs.matmul("?", 64, 40), tmp_path, sizes=SIZES[:1], budget={"trials": 2})
     assert list(edited.trials().trial) == [11, 12]
     assert len(edited.trials(outdated=True)) == 12
+
+
+def test_a_time_budget_alone_ends_the_sweep(tune):
+    trials = tune(programs.layer_norm(64, 96), budget={"time": "15s"}, space={"unroll": 1}).trials()
+    assert trials.baseline.sum() == 2
+    assert set(trials.status) == {"ok"}
 
 
 def test_a_baseline_that_failed_is_tried_again(tune, tmp_path):

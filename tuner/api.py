@@ -14,7 +14,7 @@ from tilefarm.codegen import codec, program
 from tilefarm.codegen.iree import calls, tools
 from tilefarm.errors import InputError
 from tilefarm.results import tables
-from tilefarm.results.store import Store
+from tilefarm.results.store import FILE, Store
 from tilefarm.tuner import plan, records, search, sweep_file
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.progress import Progress
@@ -142,8 +142,12 @@ def run_on(
 ) -> Run:
     if trials is not None and trials < 1:
         raise InputError(f"the number of trials should be at least 1, not {trials}")
-    planned = make_plan(sweep, farm)
-    folder = Path("runs", planned.file.name) if out is None else Path(out)
+    file = _load(sweep)
+    folder, earlier = Path("runs", file.name) if out is None else Path(out), {}
+    if file.sweep.flag_sets and (folder / FILE).exists():
+        with contextlib.closing(Store(folder)) as store:
+            earlier = records.contests(store)
+    planned = plan.make(file, farm, earlier)
     with contextlib.closing(Store(folder, write=True)) as store, Progress(progress) as shown:
         for note in planned.notes:
             shown.note(note)
@@ -153,13 +157,17 @@ def run_on(
     return Run(folder)
 
 
-def make_plan(sweep: SweepSource, farm: Farm) -> plan.Plan:
+def _load(sweep: SweepSource) -> sweep_file.SweepFile:
     file = sweep_file.load(sweep)
     try:
         search.sampler_for(file.sweep.search.sampler, 0)
     except InputError as error:
         raise file.error(("search", "sampler"), str(error)) from None
-    return plan.make(file, farm)
+    return file
+
+
+def make_plan(sweep: SweepSource, farm: Farm) -> plan.Plan:
+    return plan.make(_load(sweep), farm)
 
 
 def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> None:
@@ -180,7 +188,7 @@ def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> 
                 sites.append(site)
             programs.append(dataclasses.replace(each, sites=tuple(sites)))
     Path(out).write_text(
-        codec.dumps(program.Extract(program.FORMAT, planned.source.mlir, tuple(programs)))
+        codec.dumps(program.Extract(program.FORMAT, planned.subject.source, tuple(programs)))
     )
 
 

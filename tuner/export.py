@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tilefarm.codegen.iree import bundle, tools, tuning_spec
+from tilefarm.codegen.iree import bundle, tuning_spec
 from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError, TilefarmError
 from tilefarm.results.store import Store, Study, Trial
-from tilefarm.tuner import records, winners
-from tilefarm.tuner.farm import Farm, Job, LocalFarm
+from tilefarm.tuner import proof, records, winners
+from tilefarm.tuner.farm import Farm, LocalFarm
 from tilefarm.tuner.plan import EMULATOR
-from tilefarm.tuner.proof import Prover, slowdowns
 from tilefarm.tuner.sweep_file import suggest
+from tilefarm.tuner.whole import Runner
 from tilefarm.workers import vmfb
 
 CONVERTED = "model.mlirbc"
@@ -67,8 +67,8 @@ def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Ex
             same = (
                 d.card for d in devices if d.target.name == target and card in (d.card, EMULATOR)
             )
-            prover = Prover(subject, program, local, farm, next(same, None))
-            results.append(_write(store, prover, out / target.replace(":", "-"), card, choice))
+            runner = Runner(subject, program, local, farm, next(same, None))
+            results.append(_write(store, runner, out / target.replace(":", "-"), card, choice))
     if subject.shapes is not None:  # Plain iree-compile does not read ONNX.
         (out / CONVERTED).write_bytes(subject.source)
     return results
@@ -94,10 +94,8 @@ def _choose(
 def _forced(
     store: Store, studies: Sequence[Study], numbers: Sequence[int]
 ) -> list[tuple[Study, Trial]]:
-    by_key, found = (
-        {study.key: study for study in studies},
-        dict[tuple[str, str], tuple[Study, Trial]](),
-    )
+    by_key = {study.key: study for study in studies}
+    found: dict[tuple[str, str], tuple[Study, Trial]] = {}
     for trial in map(store.trial, numbers):
         if trial.study not in by_key:
             raise InputError(f"trial {trial.trial} belongs to an earlier form of the sweep")
@@ -133,32 +131,31 @@ def _programs(
     return programs
 
 
-def _write(store: Store, prover: Prover, folder: Path, card: str, choice: _Choice) -> Exported:
-    subject, program, trials, notes = prover.subject, prover.program, choice.trials, choice.notes
+def _write(store: Store, runner: Runner, folder: Path, card: str, choice: _Choice) -> Exported:
+    subject, program, trials, notes = runner.subject, runner.program, choice.trials, choice.notes
     kernels = {name: records.kernel(store, trial) for name, trial in trials.items()}
-    tuned, comparisons = prover.build(kernels), {}
-    if prover.card and kernels and choice.automatic and len(program.sites) > 1:
+    tuned, comparisons = proof.build(runner, kernels), {}
+    if runner.card and kernels:
+        untuned, losers = runner.untuned(program.flags), []
         try:
-            losers = prover.losers(tuned, list(kernels))
+            if choice.automatic and len(program.sites) > 1:
+                losers = proof.losers(runner, (untuned, tuned), list(kernels))
         except TilefarmError as error:
-            losers = []
             notes.append(f"the winners were not timed one by one in the program: {error}")
         for name in losers:
             notes.append(
                 f"{name} keeps IREE's kernel: trial {trials[name].trial} is no faster in place"
             )
             del trials[name], kernels[name]
-        tuned = prover.build(kernels) if losers else tuned
-    if prover.card and kernels:
-        comparisons = prover.compare(tuned)
-        notes += slowdowns(comparisons, [size.weight for size in subject.sizes], choice.automatic)
+        tuned = proof.build(runner, kernels) if losers else tuned
+        comparisons, weights = runner.compare(untuned, tuned), [s.weight for s in subject.sizes]
+        notes += proof.slowdowns(comparisons, weights, choice.automatic and bool(kernels))
+    for contest in records.contests(store).values():
+        if contest.card == runner.card:
+            notes += proof.against_other_flags(runner, contest, tuned)
 
     steered = {name: trial.config for name, trial in trials.items() if trial.generator == "iree"}
-    spec, left_out = (
-        prover.local.call(Job(partial(tuning_spec.write, program, steered), tools.COMPILE_SECONDS))
-        if steered
-        else ("", [])
-    )
+    spec, left_out = runner.compile(partial(tuning_spec.write, program, steered))
     notes += [
         f"{name} is not in {bundle.SPEC}: a tuning spec does not apply to it" for name in left_out
     ]
@@ -166,10 +163,10 @@ def _write(store: Store, prover: Prover, folder: Path, card: str, choice: _Choic
     for name, trial in trials.items():
         facts = {"trial": trial.trial, "config": trial.config, "timed": trial.status == "ok"}
         manifest["dispatches"][name] |= facts
-    proof = "ran" if comparisons else "compiled only"
+    shown = "ran" if comparisons else "compiled only"
     measured = {size: list(map(dataclasses.asdict, found)) for size, found in comparisons.items()}
     manifest |= {"input": subject.name, "onnx_shapes": subject.shapes}
-    manifest |= {"card": card, "proof": proof, "whole_program": measured}
+    manifest |= {"card": card, "proof": shown, "whole_program": measured}
     bundle.write(folder, files, manifest)
     numbers = {name: trial.trial or 0 for name, trial in trials.items()}
-    return Exported(folder, program.target.name, card, numbers, proof, comparisons, notes)
+    return Exported(folder, program.target.name, card, numbers, shown, comparisons, notes)

@@ -2,9 +2,9 @@
 
 import fnmatch
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import tilefarm
 from tilefarm.codegen import codec, generators, targets
@@ -15,11 +15,13 @@ from tilefarm.codegen.program import Program, Site
 from tilefarm.codegen.space import Family, Space
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError, TilefarmError
-from tilefarm.tuner import sizes, source
-from tilefarm.tuner.farm import Farm, Job, LocalFarm, single
-from tilefarm.tuner.sizes import Size
+from tilefarm.tuner import flag_sets, sizes, source
+from tilefarm.tuner.farm import Farm, Job, LocalFarm
+from tilefarm.tuner.flag_sets import Contest
+from tilefarm.tuner.progress import duration
 from tilefarm.tuner.source import Source
 from tilefarm.tuner.sweep_file import SweepFile, suggest
+from tilefarm.tuner.whole import Runner, Subject
 from tilefarm.workers import case
 from tilefarm.workers.device import KINDS, DeviceInfo
 from tilefarm.workers.jobs import Problem
@@ -47,7 +49,7 @@ class Study:
         size = "" if self.sizes == ["static"] else f" {'; '.join(self.sizes)}"
         return f"{self.site.name}{size} on {self.program.target.name}"
 
-    @property
+    @cached_property
     def key(self) -> str:
         """A stored trial is reused only while all of this stays the same."""
         versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
@@ -58,35 +60,51 @@ class Study:
 @dataclass
 class Plan:
     file: SweepFile
-    source: Source
+    subject: Subject
+    extracted: bool
     devices: list[DeviceInfo]
     programs: dict[tuple[str, str], Program]  # by target and card
-    sizes: list[Size]
+    contests: dict[str, Contest]  # by a hash of all that their outcome depends on
     notes: list[str]
     studies: list[Study] = field(default_factory=list)
     skipped: list[tuple[str, str, str]] = field(default_factory=list)  # dispatch, target, reason
 
 
-def make(file: SweepFile, farm: Farm) -> Plan:
+def make(file: SweepFile, farm: Farm, earlier: Mapping[str, Contest] | None = None) -> Plan:
+    """`earlier` holds the contests of flag sets that this run has held. They are not held again."""
     sweep = file.sweep
     with LocalFarm() as local:  # The input, and any file that a flag names, are on this machine.
         loaded = source.load(file, local)
         kinds = {name.partition(":")[0] for name in sweep.targets} or set(KINDS)
         devices, extracted = farm.discover(sorted(kinds)), loaded.extracted
         cards = _cards(sweep.targets or _default_targets(devices, extracted), devices)
-        found = (
-            _choose(file, cards, extracted) if extracted else _import(file, loaded, cards, local)
+        if extracted:
+            found = _choose(file, cards, extracted)
+        else:
+            found = [_import(file, loaded, target, [], local) for target, _ in cards]
+        settled, notes = list(loaded.sizes), list[str]()
+        if not settled:
+            settled, notes = sizes.resolve(file, found[0].arguments)
+        subject = Subject(
+            loaded.name, loaded.mlir, tuple(settled), loaded.shapes, source.parameters(file)
         )
-    programs = {(target.name, card): p for (target, card), p in zip(cards, found, strict=True)}
-
-    settled, notes = list(loaded.sizes), list[str]()
-    if not settled:
-        settled, notes = sizes.resolve(file, found[0].arguments)
-    absent = [target.name for target, card in cards if card == EMULATOR]
-    notes[:0] = [
-        f"{name} has no device: its kernels are compiled and emulated, not timed" for name in absent
-    ]
-    plan = Plan(file, loaded, devices, programs, settled, notes)
+        plan = Plan(file, subject, bool(extracted), devices, {}, {}, [])
+        for (target, card), program in zip(cards, found, strict=True):
+            if card == EMULATOR:
+                plan.notes.append(
+                    f"{target.name} has no device: its kernels are compiled and emulated, not timed"
+                )
+            elif sweep.flag_sets:
+                others = [
+                    _import(file, loaded, target, flags, local)
+                    for flags in sweep.flag_sets
+                    if flags
+                ]
+                runner = Runner(subject, program, local, farm, card)
+                program = _most_promising(plan, runner, [program, *others], earlier or {})
+            plan.programs[target.name, card] = program
+    plan.notes += notes
+    programs, found = plan.programs, list(plan.programs.values())
     selected = _selected(file, {site.name for program in found for site in program.sites})
     for (name, card), program in programs.items():
         for site in program.sites:
@@ -117,12 +135,28 @@ def _cards(names: Sequence[str], devices: Sequence[DeviceInfo]) -> list[tuple[Ta
 
 
 def _import(
-    file: SweepFile, loaded: Source, cards: Sequence[tuple[Target, str]], local: Farm
-) -> list[Program]:
+    file: SweepFile, loaded: Source, target: Target, flags: Sequence[str], local: Farm
+) -> Program:
     sweep = file.sweep
     read = partial(calls.extract, loaded.mlir, str(file.resolve(sweep.input)), sweep.function)
-    jobs = (Job(partial(read, target, sweep.flags), tools.COMPILE_SECONDS) for target, _ in cards)
-    return local.run(map(single, jobs))
+    program: Program = local.call(
+        Job(partial(read, target, [*sweep.flags, *flags]), tools.COMPILE_SECONDS)
+    )
+    return program
+
+
+def _most_promising(
+    plan: Plan, runner: Runner, programs: Sequence[Program], earlier: Mapping[str, Contest]
+) -> Program:
+    facts = [(program.flags, program.hashes, program.iree_version) for program in programs]
+    key = codec.fingerprint([facts, runner.card, plan.subject.sizes])
+    contest = plan.contests[key] = earlier.get(key) or flag_sets.hold(runner, programs)
+    for position, time_us in enumerate(contest.untuned_us):
+        mark = "; tuning with these" * (position == contest.chosen)
+        plan.notes.append(
+            f"{runner.card}, untuned, with {contest.label(position)}: {duration(time_us)}{mark}"
+        )
+    return programs[contest.chosen]
 
 
 def _selected(file: SweepFile, names: set[str]) -> set[str]:
@@ -143,7 +177,7 @@ def _selected(file: SweepFile, names: set[str]) -> set[str]:
 def _choose(
     file: SweepFile, cards: Sequence[tuple[Target, str]], extracted: Sequence[Program]
 ) -> list[Program]:
-    for key in ("flags", "function"):
+    for key in ("flags", "flag_sets", "function"):
         if getattr(file.sweep, key):
             raise file.error((key,), "was settled when the dispatches were extracted")
     available = {(program.target.kind, program.target.chip): program for program in extracted}
@@ -157,14 +191,15 @@ def _choose(
 
 def _studies(plan: Plan, program: Program, site: Site, card: str) -> list[Study]:
     # With no device, nothing can check IREE's kernels; an extracted file may be where IREE is not.
-    families = generators.families(site, program, card != EMULATOR and not plan.source.extracted)
+    with_iree = card != EMULATOR and not plan.extracted
+    families = generators.families(site, program, with_iree, plan.file.sweep.space)
     if site.dispatch is None or not families:
         raise Unsupported(site.reason)
     dispatch, sweep, target = site.dispatch, plan.file.sweep, program.target
     cold = sweep.timing.cache == "cold" if sweep.timing.cache else target.is_gpu
     tolerance = case.Tolerance(**sweep.tolerance.model_dump()) if sweep.tolerance else None
     studies: dict[Launch, Study] = {}
-    for size in plan.sizes:
+    for size in plan.subject.sizes:
         # A dispatch that is launched from several places is tuned for its largest launch.
         launches = [call.launch(size.leaves()) for call in site.calls]
         launch = max(launches, key=partial(case.footprint, dispatch))

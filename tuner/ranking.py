@@ -1,17 +1,15 @@
 """Ranks a program's dispatches by the time that they take, for `tilefarm check`."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from tilefarm.codegen.expr import Unsupported
-from tilefarm.codegen.iree import tools
 from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program, Site
 from tilefarm.errors import TilefarmError
-from tilefarm.tuner.farm import Farm, Job, LocalFarm
+from tilefarm.tuner.farm import Farm, LocalFarm
 from tilefarm.tuner.plan import EMULATOR, Plan
 from tilefarm.tuner.sizes import Size
-from tilefarm.workers import profile, vmfb
+from tilefarm.tuner.whole import Runner
 
 FLOPS_PER_BYTE = {"vector": 20, "matrix": 200}  # about where current devices' rooflines turn
 
@@ -25,7 +23,7 @@ class Ranking:
 
 def rank(plan: Plan, farm: Farm) -> list[Ranking]:
     """For each card, at the sweep's weightiest size. A program of one dispatch has no ranking."""
-    size, found = max(plan.sizes, key=lambda size: size.weight), []
+    size, found = plan.subject.weightiest, []
     for (target, card), program in plan.programs.items():
         if len(program.sites) < 2:
             continue
@@ -33,9 +31,11 @@ def rank(plan: Plan, farm: Farm) -> list[Ranking]:
         costs = {
             site.name: (len(site.calls), _estimate(site, program, size)) for site in program.sites
         }
-        if card != EMULATOR and not plan.source.extracted:
+        if card != EMULATOR and not plan.extracted:
             try:
-                usage = _measure(plan, program, size, card, farm)
+                with LocalFarm() as local:
+                    runner = Runner(plan.subject, program, local, farm, card)
+                    usage = runner.profile(runner.untuned(program.flags), size)
                 costs = {
                     name: (usage[name].calls, usage[name].total_us)
                     for name in costs
@@ -63,14 +63,3 @@ def _estimate(site: Site, program: Program, size: Size) -> float | None:
         return None
     demands = (peaks.demand(site.dispatch, launch, program.target) for launch in launches)
     return sum(max(each.bytes, each.flops / FLOPS_PER_BYTE[each.unit]) for each in demands)
-
-
-def _measure(
-    plan: Plan, program: Program, size: Size, card: str, farm: Farm
-) -> dict[str, profile.Usage]:
-    with LocalFarm() as local:
-        build = partial(tools.iree_compile, plan.source.mlir, program.flags, plan.source.name)
-        module = local.call(Job(build, tools.COMPILE_SECONDS)).data
-    run = partial(profile.profile, module, program.function, size.inputs())
-    usage: dict[str, profile.Usage] = farm.call(Job(run, vmfb.RUN_SECONDS, card))
-    return usage

@@ -1,26 +1,17 @@
 """Puts the tuner's objects into a store, which knows only JSON and bytes, and gets them back."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.native import peaks
-from tilefarm.codegen.program import Program, Shapes
+from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError
 from tilefarm.results import store as rows
 from tilefarm.results.store import Store
+from tilefarm.tuner.flag_sets import Contest
 from tilefarm.tuner.plan import Plan
-from tilefarm.tuner.sizes import Size
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What was tuned: enough to build the program and to run it, with no other file."""
-
-    name: str
-    source: bytes
-    sizes: tuple[Size, ...]
-    shapes: Shapes | None  # that an ONNX model was converted with
+from tilefarm.tuner.whole import Subject
 
 
 def put(store: Store, value: object) -> str:
@@ -32,8 +23,6 @@ def put_plan(store: Store, plan: Plan) -> None:
     resolved = sweep.model_dump()
     if sweep.search.sampler is not None and not isinstance(sweep.search.sampler, str):
         resolved["search"]["sampler"] = type(sweep.search.sampler).__name__
-    source = plan.source
-    tuned = Subject(source.name, source.mlir, tuple(plan.sizes), source.shapes)
     with store.transaction():
         programs = {pair: put(store, program) for pair, program in plan.programs.items()}
         for study in plan.studies:
@@ -43,7 +32,8 @@ def put_plan(store: Store, plan: Plan) -> None:
             demand = astuple(peaks.demand(problem.dispatch, problem.launch, study.program.target))
             store.put(rows.Study(*named, study.weight, program, study.space.values(), *demand))
         store.put_fact("sweep", resolved)
-        store.put_fact("subject", [put(store, tuned)])
+        store.put_fact("subject", [put(store, plan.subject)])
+        store.put_fact("flag_sets", {key: codec.dumps(each) for key, each in plan.contests.items()})
         store.put_fact("programs", [[*pair, digest] for pair, digest in programs.items()])
         store.put_fact("studies", [study.key for study in plan.studies])
         store.put_fact("skipped", plan.skipped)
@@ -57,6 +47,10 @@ def programs(store: Store) -> dict[tuple[str, str], Program]:
     """By target and card."""
     listed = store.fact("programs", [])
     return {(target, card): codec.loads(Program, store.blob(blob)) for target, card, blob in listed}
+
+
+def contests(store: Store) -> dict[str, Contest]:
+    return {key: codec.loads(Contest, text) for key, text in store.fact("flag_sets", {}).items()}
 
 
 def kernel(store: Store, trial: rows.Trial) -> Kernel:

@@ -95,3 +95,12 @@ def load(file: SweepFile, local: Farm) -> Source:
         for each in per_input
     )
     return Source(name, mlir_of(path, shapes, local), (), shapes, tuple(settled))
+
+
+def parameters(file: SweepFile) -> dict[str, str]:
+    """The absolute path of each scope's weights."""
+    names = file.sweep.parameters
+    for name in names.values():
+        if not file.resolve(name).is_file():
+            raise file.error(("parameters",), f"there is no file {file.resolve(name)}")
+    return {scope: str(file.resolve(name).absolute()) for scope, name in names.items()}

@@ -44,6 +44,11 @@ def _scalar(*kinds: type, wanted: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _scoped(value: object) -> object:
+    """One file of weights alone has the scope that IREE's importers give."""
+    return {"model": value} if isinstance(value, str) else value
+
+
 def _folder_name(name: str) -> str:
     if "/" in name or "\0" in name or name in ("", ".", ".."):
         raise ValueError("names a folder, so it cannot be empty or hold a /")
@@ -99,6 +104,8 @@ class Sweep(Section):
     include: Several[str] = []
     exclude: Several[str] = []
     flags: Several[str] = []
+    flag_sets: list[Several[str]] = []
+    parameters: Annotated[dict[str, str], BeforeValidator(_scoped)] = {}
     targets: Several[Annotated[str, AfterValidator(_target)]] = []
     space: dict[str, Annotated[Several[Setting], Field(min_length=1)]] = {}
     budget: Budget = Budget()

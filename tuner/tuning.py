@@ -49,10 +49,8 @@ class _State:
         return next(good, None)
 
     def worth(self) -> float:
-        times, launches = (
-            [t.time_us for t in self.trials],
-            self.study.weight * len(self.study.site.calls),
-        )
+        times = [trial.time_us for trial in self.trials]
+        launches = self.study.weight * len(self.study.site.calls)
         return priority.worth(times, self.running, launches, self.floor_us)
 
     @property
@@ -69,7 +67,7 @@ class Tuning:
         self.limit = trials or budget.trials or (None if budget.time else DEFAULT_TRIALS)
         self.deadline = time.monotonic() + (budget.time or float("inf"))
         records.put_plan(store, plan)
-        self.states = [_State(s, key, store.trials(key)) for s in plan.studies for key in [s.key]]
+        self.states = [_State(study, study.key, store.trials(study.key)) for study in plan.studies]
         for state in self.states:
             progress.add(state.key, state.study.title, self.limit, state.trials)
 

@@ -19,7 +19,6 @@ from tilefarm.workers.emulator.machine import Fault
 
 BASELINE_SLACK = 8.0
 MOST_SPILL_BYTES = 256
-PROBE_SAMPLES = 7
 PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
 
 
@@ -132,7 +131,8 @@ def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[
     for probe in probes:
         loaded = device.load(probe.kernel, case)
         loaded.warm_up()
-        time_us = statistics.median(loaded.time(1, False) for _ in range(PROBE_SAMPLES))
+        timer = functools.partial(loaded.time, cold=False)
+        time_us = statistics.median(timing.screen(timer, device.most_launches, None)[0])
         found[probe.limit] = max(found.get(probe.limit, 0), 1e6 * probe.amount / time_us)
     return found
 

@@ -4,7 +4,6 @@ import importlib.util
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,19 +32,20 @@ def _argument(value: vmfb.Input, path: Path) -> str:
     return f"--input={''.join(f'{n}x' for n in value.shape)}{dtype}=@{path.name}"
 
 
-def profile(
-    module: bytes, function: str, inputs: Sequence[vmfb.Input | vmfb.Generated], info: DeviceInfo
-) -> dict[str, Usage]:
+def profile(module: bytes, call: vmfb.Invocation, info: DeviceInfo) -> dict[str, Usage]:
     """By dispatch. It is a first run, so it includes page faults and cold caches."""
     spec = importlib.util.find_spec("iree._runtime_libs")
     if not spec or not spec.origin:
         raise TilefarmError("the package iree-base-runtime is missing")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "m.vmfb").write_bytes(module)
+        for i, data in enumerate(call.parameters.values()):
+            Path(folder, f"{i}.irpa").write_bytes(data)
         command = [
             str(Path(spec.origin).with_name("iree-run-module")),
-            *("--module=m.vmfb", f"--device={vmfb.uris(info)[0]}", f"--function={function}"),
-            *(_argument(x, Path(folder, f"{i}.bin")) for i, x in enumerate(vmfb.made(inputs))),
+            *("--module=m.vmfb", f"--device={vmfb.uris(info)[0]}", f"--function={call.function}"),
+            *(_argument(x, Path(folder, f"{i}.bin")) for i, x in enumerate(call.values)),
+            *(f"--parameters={scope}={i}.irpa" for i, scope in enumerate(call.parameters)),
             *("--output=", "--print_device_statistics=true"),
         ]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -1,8 +1,9 @@
 """Runs whole programs in IREE's runtime, to compare a tuned build with the untuned one."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from tilefarm.workers.reference import disagreement
 
 Input = np.ndarray | int | float
 
-RUN_SECONDS = 3600  # for a job that runs whole programs
 INPUT_SCALE = 0.1
 _ELEMENT_TYPES = {
     "i1": "BOOL_8",
@@ -49,6 +49,19 @@ class Generated:
 
 
 @dataclass(frozen=True)
+class Invocation:
+    """One call of a program."""
+
+    function: str
+    inputs: Sequence[Input | Generated]
+    parameters: Mapping[str, bytes] = field(default_factory=dict)  # `.irpa` files, by scope
+
+    @cached_property
+    def values(self) -> list[Input]:
+        return [x.make(i) if isinstance(x, Generated) else x for i, x in enumerate(self.inputs)]
+
+
+@dataclass(frozen=True)
 class Comparison:
     driver: str
     untuned_us: float
@@ -59,25 +72,32 @@ class Comparison:
 class Module:
     """One function of a `.vmfb`, with its inputs on the device."""
 
-    def __init__(self, vmfb: bytes, function: str, inputs: Sequence[Input], uri: str) -> None:
+    def __init__(self, vmfb: bytes, call: Invocation, uri: str) -> None:
         import iree.runtime as runtime
 
         self._runtime, self._device = runtime, runtime.get_device(uri)
         instance = runtime.VmInstance()
         module = runtime.VmModule.copy_buffer(instance, vmfb)
         hal = runtime.create_hal_module(instance, self._device)
-        self._context = runtime.VmContext(instance, [hal, module])
-        self._function = module.lookup_function(function)
+        providers = [self._provider(scope, data) for scope, data in call.parameters.items()]
+        weights = [runtime.create_io_parameters_module(instance, *providers)] if providers else []
+        self._context = runtime.VmContext(instance, [hal, *weights, module])
+        self._function = module.lookup_function(call.function)
         self._types = {
             int(getattr(runtime.HalElementType, name)): dtypes.NUMPY[dtype]
             for dtype, name in _ELEMENT_TYPES.items()
         }
-        self._arguments = runtime.VmVariantList(len(inputs))
-        for value in inputs:
+        self._arguments = runtime.VmVariantList(len(call.values))
+        for value in call.values:
             if isinstance(value, np.ndarray):
                 self._arguments.push_ref(self._upload(value))
             else:
                 getattr(self._arguments, f"push_{type(value).__name__}")(value)
+
+    def _provider(self, scope: str, data: bytes) -> Any:
+        index = self._runtime.ParameterIndex()
+        index.load_from_file_handle(self._runtime.FileHandle.wrap_memory(data), "irpa")
+        return index.create_provider(scope)
 
     def _upload(self, array: np.ndarray) -> Any:
         element = next(code for code, kind in self._types.items() if kind == array.dtype)
@@ -120,10 +140,6 @@ class Module:
         return (time.perf_counter_ns() - start) / 1000 / calls
 
 
-def made(inputs: Sequence[Input | Generated]) -> list[Input]:
-    return [x.make(seed) if isinstance(x, Generated) else x for seed, x in enumerate(inputs)]
-
-
 def uris(info: DeviceInfo) -> list[str]:
     """IREE's names for the device. A CPU has two: one thread, and all of them."""
     kind = info.target.kind
@@ -146,18 +162,19 @@ def difference(want: np.ndarray, got: np.ndarray, narrowest: str) -> str | None:
     return f"{int(wrong.sum())} of {wrong.size} elements differ: {example}"
 
 
+def race(builds: Sequence[bytes], call: Invocation, info: DeviceInfo) -> list[float]:
+    """Each build's median microseconds, on one thread of a CPU."""
+    timers = [Module(vmfb, call, uris(info)[0]).time for vmfb in builds]
+    return [float(np.median(samples)) for samples in timing.interleave(timers, 100, 1e6)]
+
+
 def compare(
-    untuned: bytes,
-    tuned: bytes,
-    function: str,
-    inputs: Sequence[Input | Generated],
-    narrowest: str,
-    info: DeviceInfo,
+    untuned: bytes, tuned: bytes, narrowest: str, call: Invocation, info: DeviceInfo
 ) -> list[Comparison]:
     """Raise TilefarmError unless the outputs agree. `narrowest` is a float type, or empty."""
-    values, comparisons = made(inputs), []
+    comparisons = []
     for uri in uris(info):
-        modules = [Module(vmfb, function, values, uri) for vmfb in (untuned, tuned)]
+        modules = [Module(vmfb, call, uri) for vmfb in (untuned, tuned)]
         for i, pair in enumerate(zip(*(module.outputs() for module in modules), strict=True)):
             if problem := difference(pair[0], pair[1], narrowest):
                 raise TilefarmError(

@@ -32,7 +32,7 @@ class Demand:
 class Probe:
     """The best of the probes for one `limit` gives it, as `amount` per second."""
 
-    limit: str  # `copy` and `fill` count bytes; `vector` and `matrix` count operations.
+    limit: str  # `copy`, `cached` and `fill` count bytes; `vector` and `matrix`, operations.
     kernel: Kernel
     amount: int
 
@@ -67,15 +67,17 @@ def memory(target: Target) -> Dispatch:
 
 
 def probes(target: Target) -> list[Probe]:
-    found = [*_streams(target, "copy"), *_streams(target, "fill"), _arithmetic(target, "vector")]
+    found = [probe for limit in ("copy", "cached", "fill") for probe in _streams(target, limit)]
+    found.append(_arithmetic(target, "vector"))
     has_matrices = target.is_gpu and matrix.unit_for(target.chip)
     return [*found, _arithmetic(target, "matrix")] if has_matrices else found
 
 
 def _streams(target: Target, limit: str) -> list[Probe]:
     buffers = memory(target).buffers
-    i = expr.loop(0, buffers[0].length)
-    value = Expr("load", "f32", [i], 0) if limit == "copy" else const(1, "f32")
+    cached = const((4 << 20 if target.is_gpu else 128 << 10) // 4)
+    i = expr.loop(0, cached if limit == "cached" else buffers[0].length)
+    value = Expr("load", "f32", [i], 0) if limit != "fill" else const(1, "f32")
     dispatch = Dispatch(NAME, 2, 0, buffers, (i,), (Store(1, i, value),))
     size = demand(dispatch, Launch(), target).bytes
     configs = native.space(dispatch, target, Launch()).starts()[:2]

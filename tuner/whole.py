@@ -1,0 +1,77 @@
+"""The whole program that a sweep is about: building it here, and running it on a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tilefarm.codegen.iree import tools
+from tilefarm.codegen.program import Program, Shapes
+from tilefarm.errors import InputError
+from tilefarm.tuner.farm import Farm, Job
+from tilefarm.tuner.sizes import Size
+from tilefarm.workers import profile, vmfb
+from tilefarm.workers.reference import coarsest
+
+RUN_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was tuned: enough to build the program and to run it."""
+
+    name: str  # an absolute path, or a name on Hugging Face
+    source: bytes
+    sizes: tuple[Size, ...]
+    shapes: Shapes | None  # that an ONNX model was converted with
+    parameters: dict[str, str]  # the absolute path of each scope's weights
+
+    @property
+    def weightiest(self) -> Size:
+        return max(self.sizes, key=lambda size: size.weight)
+
+
+@dataclass(frozen=True)
+class Runner:
+    subject: Subject
+    program: Program
+    local: Farm  # compiles
+    farm: Farm  # has the device
+    card: str | None  # None if there is no device
+
+    def compile(self, call: Callable[[], Any]) -> Any:
+        return self.local.call(Job(call, tools.COMPILE_SECONDS))
+
+    def untuned(self, flags: Sequence[str]) -> bytes:
+        subject = self.subject
+        return bytes(
+            self.compile(partial(tools.iree_compile, subject.source, flags, subject.name)).data
+        )
+
+    def _run(self, function: Callable[..., Any], size: Size, *args: object) -> Any:
+        try:
+            weights = {
+                scope: Path(path).read_bytes() for scope, path in self.subject.parameters.items()
+            }
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        call = vmfb.Invocation(self.program.function, size.inputs(), weights)
+        return self.farm.call(Job(partial(function, *args, call), RUN_SECONDS, self.card))
+
+    def profile(self, module: bytes, size: Size) -> dict[str, profile.Usage]:
+        return dict(self._run(profile.profile, size, module))
+
+    def race(self, modules: Sequence[bytes], size: Size) -> list[float]:
+        """Each build's microseconds, timed in turns."""
+        return list(self._run(vmfb.race, size, modules))
+
+    def compare(self, untuned: bytes, tuned: bytes) -> dict[str, list[vmfb.Comparison]]:
+        """By size. Raises TilefarmError if the outputs differ."""
+        dispatches = [site.dispatch for site in self.program.sites if site.dispatch]
+        types = {node.dtype for dispatch in dispatches for node in dispatch.body}
+        types |= {buffer.dtype for dispatch in dispatches for buffer in dispatch.buffers}
+        return {
+            size.label: self._run(vmfb.compare, size, untuned, tuned, coarsest(types))
+            for size in self.subject.sizes
+        }
