@@ -49,8 +49,29 @@ def session_for(path: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def sweep_for(name: str, targets: list[str]) -> dict[str, object]:
+    return (MINILM if name == "minilm" else {"input": name}) | {"targets": targets}
+
+
+def without_a_card(name: str, targets: list[str], out: Path) -> None:
+    """One config of each dispatch, emulated if it is ours, and all of them in one export."""
+    folder = out / Path(name).stem
+    run = tilefarm.run(sweep_for(name, targets), folder / "gpu", trials=2, progress=False)
+    trials = run.trials().query("not baseline")
+    print(f"\n== {name}", trials.value_counts(["target", "generator", "status"]), sep="\n")
+    print(
+        trials.query("status != 'untimed'")[["dispatch", "message"]].to_string(),
+        run.skipped().to_string(),
+        sep="\n",
+    )
+    for each in run.export(
+        folder / "tuned", trials=list(trials.query("status == 'untimed'").trial)
+    ):
+        print(f"{each.target}: {each.proof}, {len(each.trials)} entries read back", flush=True)
+
+
 def benchmark(name: str, minutes: float, out: Path) -> None:
-    sweep = (MINILM if name == "minilm" else {"input": name}) | {"targets": ["cpu"]}
+    sweep = sweep_for(name, ["cpu"])
     model, folder, start = (
         source.locate(sweep["input"], Path(sweep["input"])),
         out / Path(name).stem,
@@ -115,10 +136,17 @@ def main() -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL")
     parser.add_argument("--minutes", type=float, default=10, help="of tuning, for each model")
     parser.add_argument("--out", type=Path, help="keep the runs here")
+    parser.add_argument(
+        "--gpus", nargs="+", metavar="TARGET", help="only compile and export for these"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.models:
-            benchmark(name, arguments.minutes, arguments.out or Path(scratch))
+            out = arguments.out or Path(scratch)
+            if arguments.gpus:
+                without_a_card(name, arguments.gpus, out)
+            else:
+                benchmark(name, arguments.minutes, out)
 
 
 if __name__ == "__main__":
