@@ -112,7 +112,7 @@ def accumulate(m, n, k):
 
 
 def chain(m, n, layers=4):
-    """Seed 003's layer several times over. The middle ones share one dispatch and one buffer, so
+    """The layer of `linear` several times over. The layers share one dispatch and one buffer, so
     their offsets arrive as constants."""
     p = Builder(m=m, n=n, k=n)
     x, w, bias = p.arg("mk", "f16"), p.arg("kn", "f16"), p.arg("n", "f16")
