@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,11 @@ def offline(tmp_path):
         )
 
     return run
+
+
+def pytest_configure(config):
+    """Give each parallel test process its own locks: no test asserts a speed, so none need wait."""
+    if hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["TMPDIR"] = tempfile.tempdir = folder.name
