@@ -23,7 +23,8 @@ sys.exit(status)
 """
 # Starts a sweep, and sends it a signal once it has stored four trials.
 STOPPER = """
-import subprocess, sys, time, tilefarm
+import signal, subprocess, sys, time, tilefarm
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 sweep = subprocess.Popen(["tilefarm", "run", "s.yaml", "--trials", "500"])
 def stored():
     try:
