@@ -1,28 +1,98 @@
-"""A search space: the configs that a generator can build for one dispatch on one target."""
+"""Search spaces: what a search needs of one, and that of a generator for one dispatch."""
 
 import itertools
 import json
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.errors import InputError
 
-Setting = int | str | bool
+Setting = int | float | str | bool
 Config = dict[str, Setting]
 Guess = Mapping[str, Any]
 Choices = dict[str, tuple[Setting, ...]]
 
 LARGEST_SETTING = 1 << 20
-# A family with no more points than this is listed. A larger one gets this many random draws.
+# A family gets this many random draws for promising configs. It counts as used up once this many
+# in a row do not fit.
 LISTED = 50_000
+UNPROMISING_COST = 20
 
 
 def key_of(config: Mapping[str, Setting]) -> str:
     return json.dumps(config, sort_keys=True)
+
+
+def permutation(count: int, rng: random.Random) -> Iterator[int]:
+    """The numbers below `count` in random order. Time and memory go only to those taken."""
+    moved: dict[int, int] = {}
+    for left in range(count, 0, -1):
+        here = rng.randrange(left)
+        yield moved.get(here, here)
+        moved[here] = moved.pop(left - 1, left - 1)
+
+
+def variations(config: Config, choices: Choices, far: bool) -> Iterator[Config]:
+    """`config` with one parameter moved by a step. With `far`, also by 2, 3, 4, 8, 16... steps."""
+    for parameter, values in choices.items():
+        here = values.index(config[parameter])
+        steps: Iterable[int] = [1]
+        if isinstance(values[0], str):
+            steps = range(1, len(values))
+        elif far:
+            steps = sorted({3, *(1 << i for i in range(len(values).bit_length()))})
+        for there in (here + sign * step for step in steps for sign in (-1, 1)):
+            if 0 <= there < len(values):
+                yield {**config, parameter: values[there]}
+
+
+class Domain(ABC):
+    """All that a search knows of a space."""
+
+    @property
+    @abstractmethod
+    def points(self) -> int:
+        """How many configs there are before any limit or constraint applies."""
+
+    @abstractmethod
+    def values(self) -> dict[str, list[Setting]]:
+        """Every value that each parameter takes."""
+
+    @abstractmethod
+    def __contains__(self, config: Config) -> bool:
+        """Whether the config is valid."""
+
+    @abstractmethod
+    def shuffled(self, rng: random.Random) -> Iterator[Config]:
+        """The valid configs, once each, in random order. The first come without listing all."""
+
+    @abstractmethod
+    def neighbours(self, config: Config, far: bool = False) -> list[Config]:
+        """Valid configs that differ in one parameter from `config`, which is valid."""
+
+    def assemble(self, choose: Callable[[str], Setting]) -> Config:
+        """A config, valid or not, made by asking for each parameter that applies to it."""
+        return {name: choose(name) for name in self.values()}
+
+    def listed(self, most: int) -> Sequence[Config] | None:
+        """Every valid config, if they are cheap to list and number `most` or fewer."""
+        return None
+
+    def starts(self) -> list[Config]:
+        """Good guesses, the best first."""
+        return []
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        """What is known of a valid config without running it, and may bear on its time."""
+        return {}
+
+    def cost(self, config: Config) -> float:
+        """The search divides a config's expected gain by this."""
+        return 1.0
 
 
 class Family(ABC):
@@ -47,8 +117,13 @@ class Family(ABC):
     def starts(self, launch: Launch) -> list[Guess]:
         """Good guesses, the best first. A parameter left out takes its first value."""
 
+    def features(self, config: Config, launch: Launch) -> Mapping[str, float]:
+        """Figures of a config that fits, known without building it: the threads in a workgroup,
+        the bytes loaded per output. The search scales them, and finds out which ones matter."""
+        return {}
 
-class Space:
+
+class Space(Domain):
     def __init__(
         self,
         families: Sequence[Family],
@@ -99,34 +174,50 @@ class Space:
         ordered = itertools.chain.from_iterable(itertools.zip_longest(*guesses))
         return list({key_of(c): c for c in ordered if c and self.promising(c)}.values())
 
-    def neighbours(self, config: Config) -> list[Config]:
-        """The promising configs that differ from `config` in one parameter, by one step."""
-        found = []
-        for parameter, values in self.choices[str(config["template"])].items():
-            here = values.index(config[parameter])
-            near = values if isinstance(values[0], str) else values[max(0, here - 1) : here + 2]
-            found += [{**config, parameter: v} for v in near if v != config[parameter]]
-        return [c for c in found if self.promising(c)]
+    def neighbours(self, config: Config, far: bool = False) -> list[Config]:
+        """The promising configs that differ from `config` in one parameter."""
+        choices = self.choices[str(config["template"])]
+        return list(filter(self.promising, variations(config, choices, far)))
+
+    def assemble(self, choose: Callable[[str], Setting]) -> Config:
+        name = choose("template")
+        return {"template": name, **{p: choose(p) for p in self.choices.get(str(name), ())}}
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        return self.families[str(config["template"])].features(config, self.launch)
+
+    def cost(self, config: Config) -> float:
+        usual = self.families[str(config["template"])].cost
+        return usual if self.promising(config) else usual * UNPROMISING_COST
 
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
         """Distinct configs that fit, in random order. The promising ones come first."""
         seen: set[str] = set()
-        for wanted in (self.promising, self.__contains__):
-            streams = [filter(wanted, self._draws(name, rng)) for name in self.choices]
+        for wanted, whole in ((self.promising, False), (self.__contains__, True)):
+            streams = [self._draws(name, rng, wanted, whole) for name in self.choices]
             for config in itertools.chain.from_iterable(itertools.zip_longest(*streams)):
-                if config and key_of(config) not in seen:
-                    seen.add(key_of(config))
+                if config and (key := key_of(config)) not in seen:
+                    seen.add(key)
                     yield config
 
-    def _draws(self, name: str, rng: random.Random) -> Iterator[Config]:
-        choices = self.choices[name]
+    def _draws(
+        self, name: str, rng: random.Random, wanted: Callable[[Config], bool], whole: bool
+    ) -> Iterator[Config]:
+        choices, misses = self.choices[name], 0
         points = math.prod(map(len, choices.values()))
-        for point in rng.sample(range(points), min(points, LISTED)):
+        order = (
+            permutation(points, rng) if whole else rng.sample(range(points), min(points, LISTED))
+        )
+        for point in order:
             config: Config = {"template": name}
             for parameter, values in choices.items():
                 point, position = divmod(point, len(values))
                 config[parameter] = values[position]
-            yield config
+            misses = 0 if wanted(config) else misses + 1
+            if not misses:
+                yield config
+            elif misses == LISTED:
+                return
 
     def _nearest(self, name: str, guess: Guess) -> Config:
         config: Config = {"template": name}

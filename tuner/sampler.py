@@ -16,7 +16,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import ThreadpoolController
 
-from tilefarm.codegen.space import Config, Space, key_of
+from tilefarm.codegen.space import Config, Domain, key_of
 from tilefarm.tuner.surrogate import Surrogate
 
 GUESSES, RANDOM_STARTS = 8, 4
@@ -30,7 +30,7 @@ class Exhausted(Exception):
 
 
 class SpaceSampler(optuna.samplers.BaseSampler):
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: Domain, seed: int) -> None:
         self._space, self._rng = space, random.Random(seed)
         self._stream = space.shuffled(self._rng)
         self._guesses, self._pool = space.starts()[:GUESSES], dict[str, Config]()
@@ -85,7 +85,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         near = {key_of(c): c for leader in leaders for c in self._space.neighbours(leader)}
         candidates = [config for key, config in (self._pool | near).items() if key not in seen]
         pending = [t.params for t in trials if t.state == TrialState.RUNNING]
-        costs = [self._space.families[str(config["template"])].cost for config in candidates]
+        costs = [self._space.cost(config) for config in candidates]
         return candidates[int(np.argmax(self._scores(done, pending, candidates) / costs))]
 
     def _scores(
@@ -116,7 +116,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         row: list[float] = []
         for name, values in self._values.items():
             value = config.get(name, values[0])
-            if isinstance(value, str):
+            if not all(isinstance(v, int) and v >= 0 for v in [value, *values]):
                 row += [value == option for option in values]
                 continue
             numbers = [int(option) for option in values]

@@ -12,7 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import TrialState
 
-from tilefarm.codegen.space import Config, Space, key_of
+from tilefarm.codegen.space import Config, Domain, key_of
 from tilefarm.errors import InputError
 from tilefarm.results.store import Trial
 from tilefarm.tuner.sampler import Exhausted, SpaceSampler
@@ -82,11 +82,11 @@ def rebuild(
 
 
 class Search:
-    def __init__(self, space: Space, stored: Sequence[Trial], seed: int, choice: object) -> None:
+    def __init__(self, space: Domain, stored: Sequence[Trial], seed: int, choice: object) -> None:
         seed += len(stored)  # A resumed search must not draw the same configs again.
         self._space, self._random = space, space.shuffled(random.Random(seed))
         sampler = sampler_for(choice, seed) or SpaceSampler(space, seed)
-        candidates = [trial for trial in stored if not trial.baseline]
+        candidates = [trial for trial in stored if trial.config]
         self._study, self._distributions = rebuild("search", space.values(), candidates, sampler)
         self._seen = {key_of(trial.config) for trial in stored}
         self._open: dict[str, optuna.Trial] = {}
@@ -94,7 +94,7 @@ class Search:
     def ask(self) -> Config | None:
         """A config that fits and has not been proposed before, or None if there is none left."""
         with contextlib.suppress(Exhausted):
-            for _ in range(REJECTIONS if self._space.choices else 0):
+            for _ in range(REJECTIONS if self._space.points else 0):
                 if config := self._propose():
                     return config
             if spare := next((c for c in self._random if key_of(c) not in self._seen), None):
@@ -113,11 +113,7 @@ class Search:
             assert isinstance(distribution, CategoricalDistribution)
             return trial.suggest_categorical(name, distribution.choices)
 
-        template = draw("template")
-        config = {
-            "template": template,
-            **{p: draw(p) for p in self._space.choices.get(template, ())},
-        }
+        config = self._space.assemble(draw)
         if key_of(config) in self._seen or config not in self._space:
             self._finish(trial, None)
             return None
