@@ -32,3 +32,23 @@ def wrap(value: int, dtype: str) -> int:
     """The signed integer that `value` becomes in `dtype`."""
     half = 1 << (bits_of(dtype) - 1)
     return (value + half) % (2 * half) - half
+
+
+# The types of the arguments of users' kernels, under numpy's names.
+ELEMENTS: dict[str, np.dtype] = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
+        *("complex64", "complex128"),
+    )
+}
+ALIASES = {name: kind.name for name, kind in NUMPY.items()}
+ALIASES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+ALIASES |= {f"{name}_t": name for name in ELEMENTS if "int" in name}
+ALIASES |= {"f64": "float64", "double": "float64", "half": "float16", "size_t": "uint64"}
+
+
+def is_whole(kind: np.dtype) -> bool:
+    """Whether the elements are integers or booleans."""
+    return kind.kind in "biu"

@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import msgpack
 from llvmlite import ir
@@ -22,11 +23,18 @@ _DPP = {1: [0xB1], 2: [0x4E], 4: [0x141, 0x1B], 8: [0x128]}
 PRELOADING_CHIPS = ("gfx942", "gfx950")
 
 
-def resources_of(code: bytes) -> dict[str, int]:
-    """Read the metadata note of an object or an HSACO."""
+def metadata(code: bytes, symbol: str = "") -> dict[str, Any]:
+    """From the note of an object or an HSACO: the kernel `symbol`, or else the first."""
     name = code.index(b"AMDGPU\0\0")
     length = int.from_bytes(code[name - 8 : name - 4], "little")
-    kernel = msgpack.unpackb(code[name + 8 : name + 8 + length])["amdhsa.kernels"][0]
+    for kernel in msgpack.unpackb(code[name + 8 : name + 8 + length])["amdhsa.kernels"]:
+        if symbol in ("", kernel[".name"]):
+            return dict(kernel)
+    raise CompileError(f"{symbol} is not a kernel")
+
+
+def resources_of(code: bytes, symbol: str = "") -> dict[str, int]:
+    kernel = metadata(code, symbol)
     return {
         "registers": kernel[".vgpr_count"],
         "shared_bytes": kernel[".group_segment_fixed_size"],
@@ -83,8 +91,7 @@ class AmdgpuBuilder(GpuBuilder):
         name = ir.MetaDataString(self.module, "amdhsa_code_object_version")
         flag = [literal(I32, 1), name, literal(I32, CODE_OBJECT_VERSION)]
         self.module.add_named_metadata("llvm.module.flags", flag)
-        waves = f"+wavefrontsize{self.target.subgroup_size}"
-        machine = backend.machine("amdgcn-amd-amdhsa", self.target.chip, waves)
+        machine = backend.machine_for(self.target)
         module = backend.optimise(self.finish(), machine)
         text = str(module)
         code, asm = machine.emit_object(module.clone()), machine.emit_assembly(module)

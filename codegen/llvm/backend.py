@@ -5,6 +5,7 @@ import functools
 import llvmlite.binding as llvm
 
 from tilefarm.codegen.kernel import CompileError
+from tilefarm.codegen.targets import Target
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -17,6 +18,12 @@ def machine(triple: str, chip: str, features: str = "") -> llvm.TargetMachine:
     )
 
 
+def machine_for(target: Target) -> llvm.TargetMachine:
+    if target.kind == "hip":
+        return machine("amdgcn-amd-amdhsa", target.chip, f"+wavefrontsize{target.subgroup_size}")
+    return machine(target.triple or "nvptx64-nvidia-cuda", target.chip, target.features)
+
+
 def parse(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
     try:
         module = llvm.parse_assembly(text, llvm.create_context())
@@ -27,12 +34,12 @@ def parse(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
     return module
 
 
-def optimise(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimise(text: str, target: llvm.TargetMachine, level: int = 2) -> llvm.ModuleRef:
     module = parse(text, target)
-    options = llvm.create_pipeline_tuning_options(2)
-    # Unrolling and vector widths are tunables. LLVM must not choose them again.
-    options.loop_unrolling = options.loop_interleaving = False
-    options.loop_vectorization = options.slp_vectorization = False
+    options = llvm.create_pipeline_tuning_options(level)
+    # Unrolling and vector widths are tunables. Below level 3, LLVM must not choose them again.
+    options.loop_unrolling = options.loop_interleaving = level == 3
+    options.loop_vectorization = options.slp_vectorization = level == 3
     passes = llvm.create_pass_builder(target, options)
     passes.getModulePassManager().run(module, passes)
     return module

@@ -15,7 +15,19 @@ def symbol_of(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-def assemble(ptx: bytes, chip: str) -> tuple[bytes, dict[str, int]]:
+def resources_of(log: str, symbol: str = "") -> dict[str, int]:
+    """Read the log of ptxas: the part about `symbol`, or else the most that any kernel takes."""
+    parts = log.split("Compiling entry function ")
+    log = next((part for part in parts if part.startswith(f"'{symbol}'")), log)
+    patterns = {
+        "registers": r"(\d+) registers",
+        "shared_bytes": r"(\d+) bytes smem",
+        "spill_bytes": r"(\d+) bytes spill stores",
+    }
+    return {k: max(map(int, re.findall(p, log)), default=0) for k, p in patterns.items()}
+
+
+def assemble(ptx: bytes, chip: str, symbol: str = "") -> tuple[bytes, dict[str, int]]:
     """A cubin and its resources. nvJitLink holds ptxas, and needs no driver."""
     from cuda.bindings import nvjitlink
 
@@ -35,12 +47,7 @@ def assemble(ptx: bytes, chip: str) -> tuple[bytes, dict[str, int]]:
         raise CompileError(fetch("error_log").decode().strip("\0\n") or str(error)) from None
     finally:
         nvjitlink.destroy(link)
-    patterns = {
-        "registers": r"(\d+) registers",
-        "shared_bytes": r"(\d+) bytes smem",
-        "spill_bytes": r"(\d+) bytes spill stores",
-    }
-    return cubin, {k: max(map(int, re.findall(p, log)), default=0) for k, p in patterns.items()}
+    return cubin, resources_of(log, symbol)
 
 
 class NvptxBuilder(GpuBuilder):
@@ -82,7 +89,7 @@ class NvptxBuilder(GpuBuilder):
             # The cap overrides what the workgroup's size would allow, so it must not exceed that.
             cap = min(int(cap), self.target.thread_registers(self.threads))
             self.function.attributes.add(f'"nvvm.maxnreg"="{cap}"')
-        machine = backend.machine("nvptx64-nvidia-cuda", self.target.chip)
+        machine = backend.machine_for(self.target)
         module = backend.optimise(self.finish(), machine)
         text = str(module)
         ptx = machine.emit_assembly(module)

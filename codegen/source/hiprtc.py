@@ -1,0 +1,69 @@
+"""HIP through hiprtc, which needs no GPU. ctypes serves every release of ROCm alike."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+from tilefarm.codegen.kernel import CompileError, Kernel
+from tilefarm.codegen.llvm import amdgpu
+from tilefarm.codegen.source import headers
+from tilefarm.codegen.source.recipe import Recipe, Unit
+from tilefarm.errors import TilefarmError
+
+NO_ASSEMBLY = "; hiprtc gives a code object, and no assembly\n"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    roots = [*filter(None, map(os.environ.get, ("ROCM_PATH", "CONDA_PREFIX"))), "/opt/rocm"]
+    for name in [*(f"{root}/lib/libhiprtc.so" for root in roots), "libhiprtc.so"]:
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name)
+    raise TilefarmError(
+        "HIP needs hiprtc: install ROCm, or conda-forge's hip-runtime-amd, and set ROCM_PATH "
+        "to the folder that holds lib/libhiprtc.so"
+    )
+
+
+def version(recipe: Recipe) -> str:
+    """hiprtcVersion gives one number for many releases, so the library's own name is taken."""
+    return Path(_library()._name).resolve().name
+
+
+def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    getattr(_library(), f"hiprtcGet{what}Size")(program, ctypes.byref(size))
+    data = ctypes.create_string_buffer(size.value + 1)
+    getattr(_library(), f"hiprtcGet{what}")(program, data)
+    return data.raw[: size.value]
+
+
+def build(unit: Unit) -> Kernel:
+    hiprtc, program, lowered = _library(), ctypes.c_void_p(), ctypes.c_char_p()
+    with unit.unpacked() as (root, includes):
+        options = [f"--offload-arch={unit.target.chip}", *includes, headers.stand_ins(root)]
+        words = [option.encode() for option in (*options, *unit.macros, *unit.options)]
+        # hiprtc copies its input elsewhere, where the headers beside it would not be found.
+        text, name = f"#include <{root / unit.path}>\n".encode(), unit.name.encode()
+        hiprtc.hiprtcCreateProgram(ctypes.byref(program), text, b"kernel.hip", 0, None, None)
+        try:
+            hiprtc.hiprtcAddNameExpression(program, name)
+            array = (ctypes.c_char_p * len(words))(*words)
+            if status := hiprtc.hiprtcCompileProgram(program, len(words), array):
+                log = _fetch(program, "ProgramLog").decode(errors="replace")
+                raise CompileError(log or f"hiprtc gave status {status}")
+            hiprtc.hiprtcGetLoweredName(program, name, ctypes.byref(lowered))
+            symbol, code = (lowered.value or name).decode(), _fetch(program, "Code")
+        finally:
+            hiprtc.hiprtcDestroyProgram(ctypes.byref(program))
+    listed = amdgpu.metadata(code, symbol).get(".args", [])
+    taken = [each for each in listed if not each[".value_kind"].startswith("hidden")]
+    kinds = {"global_buffer": "pointer"}
+    unit.check_signature([(each[".size"], kinds.get(each[".value_kind"])) for each in taken])
+    resources = amdgpu.resources_of(code, symbol)
+    resources["shared_bytes"] += unit.shared_bytes
+    return Kernel(
+        "source", symbol, unit.geometry, code, "", NO_ASSEMBLY, b"", unit.shared_bytes, resources
+    )

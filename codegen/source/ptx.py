@@ -1,0 +1,78 @@
+"""PTX, whole or as an excerpt with no header."""
+
+import importlib.metadata
+import math
+import re
+
+from tilefarm.codegen.kernel import CompileError, Kernel
+from tilefarm.codegen.llvm import nvptx
+from tilefarm.codegen.source.recipe import Recipe, Unit
+from tilefarm.codegen.targets import Target
+
+NEWEST_VERSION = "9.0"  # that nvJitLink 13.0 reads; it has every instruction of the older ones
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
+_PARAMETER = re.compile(r"\.([busf])(\d+)\b(.*?)(?:\[(\d+)\])?\s*$", re.S)
+
+
+def version(recipe: Recipe) -> str:
+    return f"nvJitLink {importlib.metadata.version('nvidia-nvjitlink')}"
+
+
+def _entries(text: str) -> dict[str, tuple[str, str]]:
+    """Each kernel's parameters and directives."""
+    return {name: (a, b) for name, a, b in _ENTRY.findall(re.sub("//.*", "", text))}
+
+
+def kernels(text: str) -> list[str]:
+    return list(_entries(text))
+
+
+def declared_size(text: str, name: str) -> tuple[int, ...]:
+    found = re.search(r"\.(?:max|req)ntid\s+([\d, \t]+)", _entries(text).get(name, ("", ""))[1])
+    return tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
+
+
+def repair(text: str, target: Target) -> tuple[str, list[str]]:
+    """PTX that assembles, and what was done to it."""
+    usual = {"version": NEWEST_VERSION, "target": target.chip, "address_size": "64"}
+    header, done = [], []
+    for directive, value in usual.items():
+        pattern = rf"(?m)^[ \t]*\.{directive}[ \t]+([^\n/]+)"
+        if found := re.search(pattern, text):
+            text = re.sub(pattern, "", text, count=1)
+        else:
+            done.append(f".{directive} {value}")
+        header.append(f".{directive} {found[1] if found else value}")
+    # On one line, so that ptxas counts lines as the user's editor does.
+    return f"{' '.join(header)} {text}\n", [f"added {', '.join(done)}"] if done else []
+
+
+def check(unit: Unit, text: str, symbol: str) -> None:
+    """Hold the sweep's arguments and workgroup size against what the kernel declares."""
+    if symbol not in (entries := _entries(text)):
+        raise CompileError(f"no kernel is called {symbol}; there are: {', '.join(entries)}")
+    parameters, directives = entries[symbol]
+    found = []
+    for match in filter(None, map(_PARAMETER.search, parameters.split(","))):
+        letter, bits, rest, count = match.groups()
+        kind = "float" if letter == "f" else "pointer" if ".ptr" in rest else None
+        kind = "integer" if letter in "us" and int(bits) < 64 else kind
+        found.append((int(bits) // 8 * int(count or 1), kind))
+    unit.check_signature(found)
+    if (size := declared_size(text, symbol)) and unit.recipe.workgroup_size:
+        exact = ".reqntid" in directives
+        if unit.size != (*size, 1, 1)[:3] if exact else math.prod(unit.size) > math.prod(size):
+            allowed = f"{'only' if exact else 'at most'} {list(size)}"
+            raise CompileError(f"{symbol} allows {allowed} threads, not {list(unit.size)}")
+
+
+def kernel(unit: Unit, text: str, llvm: str = "") -> Kernel:
+    cubin, resources = nvptx.assemble(text.encode(), unit.target.chip, unit.name)
+    check(unit, text, unit.name)
+    resources["shared_bytes"] += unit.shared_bytes
+    code = (text.encode(), llvm, text, cubin)
+    return Kernel("source", unit.name, unit.geometry, *code, unit.shared_bytes, resources)
+
+
+def build(unit: Unit) -> Kernel:
+    return kernel(unit, repair(unit.text, unit.target)[0])

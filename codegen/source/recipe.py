@@ -1,0 +1,145 @@
+"""A user's kernel as data that can travel, and what it becomes for one config at one size."""
+
+import contextlib
+import math
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilefarm.codegen import dtypes
+from tilefarm.codegen.expr import const
+from tilefarm.codegen.kernel import CompileError, Geometry
+from tilefarm.codegen.source import formula
+from tilefarm.codegen.source.formula import Names
+from tilefarm.codegen.space import Config
+from tilefarm.codegen.targets import MAX_WORKGROUP_COUNT, MAX_WORKGROUP_SIZE, Target
+from tilefarm.errors import InputError
+
+ENTRY = "tilefarm_entry"  # On a CPU: takes the arguments as 64-bit words, and a number of calls.
+MESSAGE_CHARACTERS = 2000
+TEMPLATED = ("llvm", "ptx")  # These have no preprocessor, so `${...}` is filled in their text.
+
+
+@dataclass(frozen=True)
+class File:
+    path: str  # relative to a folder above all of the kernel's files
+    data: bytes
+
+    @property
+    def text(self) -> str:
+        return self.data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: str  # a key of `dtypes.ELEMENTS`
+    pointer: bool
+
+    @property
+    def width(self) -> int:
+        return 8 if self.pointer else dtypes.ELEMENTS[self.dtype].itemsize
+
+    @property
+    def kind(self) -> str:
+        whole = dtypes.is_whole(dtypes.ELEMENTS[self.dtype])
+        return "pointer" if self.pointer else "integer" if whole else "float"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The name, the options and a templated text may hold `${...}`. The launch is expressions."""
+
+    language: str
+    name: str
+    files: tuple[File, ...]  # the source, and then what it includes
+    parameters: tuple[Parameter, ...] | None = None  # Without them it can only be compiled.
+    folders: tuple[str, ...] = ()  # to search for includes
+    options: tuple[str, ...] = ()
+    compiler: str = ""
+    workgroup_size: tuple[str, ...] = ()
+    workgroup_count: tuple[str, ...] = ()
+    shared_bytes: str = "0"
+
+
+class Unit:
+    """What one compiler call gets. `sizes` are the names, other than parameters, with values."""
+
+    def __init__(self, recipe: Recipe, target: Target, config: Config, sizes: Names) -> None:
+        self.recipe, self.target, self.config = recipe, target, config
+        self.names = names = {**sizes, **config}
+        self.name, self.path = formula.fill(recipe.name, names), recipe.files[0].path
+        try:
+            filled = (shlex.split(formula.fill(option, names)) for option in recipe.options)
+            self.options = [word for words in filled for word in words]
+        except ValueError as error:
+            raise InputError(f"options: {error}") from None
+        self.size = triple(recipe.workgroup_size, names)
+        self.count = triple(recipe.workgroup_count, names)
+        self.shared_bytes = formula.parse(recipe.shared_bytes).whole(names)
+        limits = (MAX_WORKGROUP_COUNT, 65535, 65535)
+        if not all(0 <= n <= most for n, most in zip(self.count, limits, strict=True)):
+            raise InputError(f"workgroup_count is {list(self.count)}; the limit is {list(limits)}")
+        if not launchable(self.size, self.shared_bytes, target):
+            raise InputError(
+                f"{target.name} cannot launch workgroups of {list(self.size)} threads "
+                f"and {self.shared_bytes} shared bytes"
+            )
+
+    @property
+    def text(self) -> str:
+        text = self.recipe.files[0].text
+        return formula.fill(text, self.names) if self.recipe.language in TEMPLATED else text
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.size, self.target.subgroup_size, tuple(map(const, self.count)))
+
+    @property
+    def macros(self) -> list[str]:
+        return [f"-D{name}={formula.spelling(value)}" for name, value in self.config.items()]
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[tuple[Path, list[str]]]:
+        """A folder with the files, and the options that find them. Messages lose its name."""
+        with tempfile.TemporaryDirectory() as name:
+            root = Path(name, "source")
+            for file in self.recipe.files:
+                (root / file.path).parent.mkdir(parents=True, exist_ok=True)
+                (root / file.path).write_bytes(file.data)
+            try:
+                yield root, [f"-I{root / folder}" for folder in self.recipe.folders]
+            except CompileError as error:
+                raise CompileError(essence(str(error).replace(f"{root}/", ""))) from None
+
+    def check_signature(self, found: Sequence[tuple[int, str | None]]) -> None:
+        """`found` has the bytes of each parameter, and its `Parameter.kind` where that is known."""
+        if (given := self.recipe.parameters) is None:
+            return
+        if len(given) != len(found):
+            counts = f"takes {len(found)} arguments, and `arguments` lists {len(given)}"
+            raise CompileError(f"{self.name} {counts}")
+        for parameter, (width, kind) in zip(given, found, strict=True):
+            if width != parameter.width or kind not in (None, parameter.kind):
+                listed = "an array" if parameter.pointer else f"a scalar {parameter.dtype}"
+                taken = "a pointer" if kind == "pointer" else f"a {width}-byte {kind or 'value'}"
+                raise CompileError(f"{parameter.name} is {listed}, but {self.name} takes {taken}")
+
+
+def triple(formulas: Sequence[str], names: Names) -> tuple[int, ...]:
+    return (*(formula.parse(text).whole(names) for text in formulas), 1, 1, 1)[:3]
+
+
+def launchable(size: Sequence[int], shared_bytes: int, target: Target) -> bool:
+    # The newest NVIDIA chips have more shared memory than `Target` says. Their driver decides.
+    fits = math.prod(size) <= MAX_WORKGROUP_SIZE and 0 <= shared_bytes <= 256 << 10
+    return min(size) >= 1 and (fits or not target.is_gpu)
+
+
+def essence(log: str) -> str:
+    """A compiler's log from the line of its first error."""
+    first = re.search(r"^.*\b(error|undefined)\b", log, re.M)
+    return log[first.start() if first else 0 :].strip("\0\n ")[:MESSAGE_CHARACTERS]
