@@ -197,6 +197,8 @@ class Point:
             return scalar.from_memory(b, self._load(node), node.dtype)
         if op in _DIVISIONS:
             return self._divide(node)
+        if op == "divf" and (factor := functions.reciprocal(node)):
+            return self.value(node.args[0] * factor)
         if expansion := functions.expand(node, b.target.is_gpu):
             return self.value(expansion)
         args = [self.vector(a) if self._varies(node) else self.value(a) for a in node.args]

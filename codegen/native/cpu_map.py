@@ -68,23 +68,40 @@ class CpuMap(Template[Settings]):
 
     def starts(self, launch: Launch) -> list[Guess]:
         m, n = (max(1, launch.value(loop.extent)) for loop in (self.shape.m, self.shape.n))
-        tile_n = 32 if self.shape.transposed else min(n + n // 2, 16384)
+        tile_n = min(n, 256) if self.shape.transposed else min(n + n // 2, 16384)
         tile_m = min(m, 64 if self.shape.transposed else 16384 // tile_n)
         return [
             {"vector_width": min(n, self.native_width * vectors), "tile_m": tile_m}
             | {"tile_n": tile_n, "stream": stream, "division": "reciprocal"}
-            for vectors in (2, 1, 4)
+            for vectors in ((1,) if self.shape.transposed else (2, 1, 4))
             for stream in (False, True)
         ]
 
     def emit(self, b: CpuBuilder, s: Settings) -> None:
         body, m, n = Body(b, self.dispatch, s.division), self.shape.m, self.shape.n
         origin = origins(body, self.tiles(s))
-        columns = span(body, n, origin[n], s.tile_n)
+        columns, width = span(body, n, origin[n], s.tile_n), s.vector_width
+
+        def at(row: Index, column: Index) -> dict[Expr, Index]:
+            return {**origin, m: origin[m] + row, n: origin[n] + column}
 
         def visit(row: Index, column: Index, lanes: Lanes) -> None:
-            at = {**origin, m: origin[m] + row, n: origin[n] + column}
-            body.at(at, lanes).store_all(s.stream)
+            body.at(at(row, column), lanes).store_all(s.stream)
+
+        def band(row: Index, column: Index, lanes: Lanes) -> None:
+            """A square of vectors. Its transposed operands are read along m, and turned."""
+            if lanes.count is not None:
+                b.each(row, row + width, 1, lambda i: visit(i, column, lanes))
+                return
+            down = [body.at(at(row, column + j), Lanes(m, width)) for j in range(width)]
+            turned = {x: b.transpose([p.vector(x) for p in down]) for x in self.shape.transposed}
+            for i in range(width):
+                known = {load: vectors[i] for load, vectors in turned.items()}
+                body.at(at(row + i, column), lanes, known).store_all(s.stream)
 
         rows = span(body, m, origin[m], s.tile_m)
-        b.each(0, rows, 1, lambda row: walk(b, n, columns, s.vector_width, partial(visit, row)))
+        done: Index = 0
+        if self.shape.transposed and 1 < width <= self.native_width and s.tile_m % width == 0:
+            done = rows // width * width
+            b.each(0, done, width, lambda row: walk(b, n, columns, width, partial(band, row)))
+        b.each(done, rows, 1, lambda row: walk(b, n, columns, width, partial(visit, row)))

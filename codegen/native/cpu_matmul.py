@@ -7,14 +7,15 @@
             for each panel:  register tile += a * b, over the block
             after the last block:  the epilogue
 
+Where b is contiguous along n, the first strip packs it as it reads it, behind its own arithmetic.
 Sums wait between blocks in a buffer on the stack, so the output is written once, in its own type.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import Expr, nodes
 from tilefarm.codegen.llvm.builder import Values
@@ -45,6 +46,8 @@ from tilefarm.codegen.native.template import (
 )
 from tilefarm.codegen.space import Choices, Config, Guess
 from tilefarm.codegen.targets import Target
+
+SMALL_OPERAND = 16 << 10  # Bytes that stay in the first-level cache without being packed.
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,7 @@ class CpuMatmul(Template[Settings]):
     def starts(self, launch: Launch) -> list[Guess]:
         m, n, k = (launch.value(x.extent) for x in (self.shape.m, self.shape.n, self.shape.k))
         wide = self.target.vector_registers >= 32
-        shapes = [(6, 4), (8, 3), (8, 2), (4, 4)] if wide else [(6, 2), (4, 3), (4, 2), (3, 3)]
+        shapes = [(8, 3), (6, 4), (4, 4), (8, 2)] if wide else [(6, 2), (4, 3), (4, 2), (3, 3)]
         common: Config = {"vector_width": self.native_width, "unroll": 4, "tile_m": min(m, 128)}
         common["pack_a"] = self.shape.a.op != "load" or self.shape.a.dtype in ("f16", "bf16")
         few = [
@@ -149,12 +152,20 @@ class CpuMatmul(Template[Settings]):
             | {"block_k": block, "pack_a": False, "pack_b": m > 4, "prefetch": False}
             for panels, block in ((14, 8), (7, 16), (4, 32), (1, 64))
         ]
+        # A packed block of b should leave room in the first-level cache for a strip of a.
         many = [
             {"register_m": min(rows, m), "register_n": min(vectors, -(-n // self.native_width))}
-            | {"panels": panels, "block_k": min(block, k), "pack_b": True, "prefetch": True}
-            for block, panels in ((384, 1), (128, 1), (256, 1), (64, 2))
+            | {"panels": panels, "block_k": min(depth // vectors, k)}
+            | {"pack_b": True, "prefetch": True}
+            for depth, panels in ((384, 1), (768, 1), (192, 2))
             for rows, vectors in shapes
         ]
+        if k * n * bytes_of(self.element) <= SMALL_OPERAND:
+            direct = {"pack_b": False, "prefetch": False}
+            many[:0] = [
+                guess | direct | {"panels": -(-n // (guess["register_n"] * self.native_width))}
+                for guess in many[: len(shapes)]
+            ]
         return [{**common, **guess} for guess in (few + many[:6] if m <= 16 else many)]
 
     def emit(self, b: CpuBuilder, s: Settings) -> None:
@@ -174,6 +185,9 @@ class _Writer:
         self.origin = origins(self.body, template.tiles(s))
         self.rows = span(self.body, self.shape.m, self.origin[self.shape.m], s.tile_m)
         self.columns = span(self.body, self.shape.n, self.origin[self.shape.n], s.tile_n)
+        loads = (node for node in nodes(self.shape.b) if node.op == "load")
+        self.line = LINE_BYTES // template.widest(loads)  # elements
+        self.packs_in_passing = s.pack_b and contiguous(self.shape.b, self.shape.n)
 
     def workgroup(self) -> None:
         depth = self.body.extent(self.shape.k)
@@ -197,7 +211,8 @@ class _Writer:
         if self.shape.k.extent.static and divides(self.block, self.shape.k):
             steps = self.block
         if s.pack_b:
-            self._pack_b(k0, steps)
+            apart = not self.packs_in_passing or self.rows < s.register_m
+            b.when(apart, partial(self._pack_b, k0, steps))
         done = self.rows // s.register_m * s.register_m
         b.each(0, done, s.register_m, partial(self._strip, k0, steps, s.register_m))
         for height in self._leftover_heights():
@@ -258,34 +273,45 @@ class _Writer:
 
         walk(self.b, self.shape.k, steps, self.s.vector_width, copy)
 
-    def _prefetch(self, k0: Index, row: Index) -> None:
-        """Fetch this strip's share of the next block of b, or of the next workgroup's first."""
-        b, s, shape = self.b, self.s, self.shape
-        loads = [x for x in nodes(shape.b) if x.op == "load" and not x.args[0].reads]
-        share = self.block // choose(self.rows < s.register_m, 1, self.rows // s.register_m) + 1
-        first = row // s.register_m * share
+    def _touch(self, along: Expr, column: Index, k: Index) -> None:
+        """Prefetch what b reads there, from the buffers that are contiguous `along`."""
+        point = self.body.at(self._at(0, column, k))
+        for load in nodes(self.shape.b):
+            if load.op == "load" and not load.args[0].reads and contiguous(load, along):
+                self.b.prefetch(point.address(load.number, load.args[0]))
+
+    def _prefetch(self, k0: Index, row: Index, column: Index, step: Index) -> None:
+        """A register tile's share, for one cache line's worth of steps, of the next block of b or
+        of the next workgroup's first. A burst of prefetches would stall the multipliers."""
+        s, shape, line = self.s, self.shape, self.line
         more = k0 + self.block < self.body.extent(shape.k)
-        k, column = choose(more, k0 + self.block, 0), choose(more, 0, s.tile_n)
-
-        def touch(load: Expr, step: Index, across: Index) -> None:
-            point = self.body.at(self._at(0, column + across, k + step))
-            b.prefetch(point.address(load.number, load.args[0]))
-
-        def lines(load: Expr, step: Index) -> None:
-            per_line = LINE_BYTES // dtypes.size_of(load.dtype)
-            b.each(0, s.tile_n, per_line, partial(touch, load, step))
-
-        for load in loads:
-            if contiguous(load, shape.n):
-                b.each(first, least(first + share, self.block), 1, partial(lines, load))
+        k1, across = choose(more, k0 + self.block, 0), column + choose(more, 0, s.tile_n)
+        strips = max(1, min(s.tile_m, shape.m.extent.static or s.tile_m) // s.register_m)
+        strip = row // s.register_m
+        if contiguous(shape.b, shape.n):
+            share = -(-min(line, self.block) // strips)
+            first = (strip * -(-self.block // line) + step // line) * share
+            for i, j in itertools.product(range(share), range(0, s.panel, line)):
+                # The end of a line: where rows are not aligned, its start is the last one's end.
+                k = k1 + least(first + i, self.block - 1)
+                self._touch(shape.n, across + (j + line - 1), k)
+        else:
+            share = -(-s.panel // strips)
+            for i in range(share):
+                n = across + least(strip * share + i, s.panel - 1)
+                self._touch(shape.k, n, k1 + step)
 
     def _strip(self, k0: Index, steps: Index, height: int, row: Index) -> None:
         s = self.s
         if s.pack_a:
             self._pack_a(k0, steps, height, row)
-        if s.prefetch and height == s.register_m:
-            self._prefetch(k0, row)
-        self.b.each(0, self.columns, s.panel, partial(self._register_tile, k0, steps, height, row))
+
+        def tiles(packing: bool) -> None:
+            tile = partial(self._register_tile, k0, steps, height, row, packing)
+            self.b.each(0, self.columns, s.panel, tile)
+
+        first = self.packs_in_passing and height == s.register_m and row < 1
+        self.b.when(first, partial(tiles, True), partial(tiles, False))
         last = k0 + self.block >= self.body.extent(self.shape.k)
         self.b.when(last, lambda: self.b.each(0, height, 1, partial(self._epilogue, row)))
 
@@ -293,7 +319,7 @@ class _Writer:
         return (i if self.template.single_block(self.s) else row + i) * self.s.tile_n + column
 
     def _register_tile(
-        self, k0: Index, steps: Index, height: int, row: Index, column: Index
+        self, k0: Index, steps: Index, height: int, row: Index, packing: bool, column: Index
     ) -> None:
         b, s, width = self.b, self.s, self.s.vector_width
         cells = [(i, v) for i in range(height) for v in range(s.register_n)]
@@ -305,9 +331,13 @@ class _Writer:
             return self.body.at(self._at(row + i, 0, k0 + step)).value(self.shape.a)
 
         def b_value(v: int, step: Index) -> Value:
-            if s.pack_b:
-                return self._read(self.packed_b, self._packed_b_position(column, step, v))
-            return self._b_vector(column + v * width, k0 + step)
+            position = self._packed_b_position(column, step, v)
+            if s.pack_b and not packing:
+                return self._read(self.packed_b, position)
+            value = self._b_vector(column + v * width, k0 + step)
+            if packing:
+                self._write(self.packed_b, position, value)
+            return value
 
         def multiply(step: Index, sums: Values) -> Values:
             right = [b_value(v, step) for v in range(s.register_n)]
@@ -324,7 +354,18 @@ class _Writer:
             lambda: [literal(self.element, 0, width)] * len(cells),
         )
         unroll = s.unroll if height == s.register_m else 1
-        for place, total in zip(places, b.fold(0, steps, 1, multiply, sums, unroll), strict=True):
+
+        def line(start: Index, sums: Values) -> Values:
+            self._prefetch(k0, row, column, start)
+            return b.fold(0, length, 1, lambda i, sums: multiply(start + i, sums), sums, unroll)
+
+        done: Index = 0
+        if s.prefetch and height == s.register_m:
+            length = min(self.line, self.block)
+            done = steps // length * length
+            sums = b.fold(0, done, length, line, sums)
+        sums = b.fold(done, steps, 1, multiply, sums, unroll)
+        for place, total in zip(places, sums, strict=True):
             self._write(self.sums, place, total)
 
     def _epilogue(self, row: Index, i: Index) -> None:

@@ -7,7 +7,7 @@ last place, and give NaN and infinity as C does.
 import math
 from collections.abc import Callable, Sequence
 
-from tilefarm.codegen.expr import Expr, apply, cast, compare, const, select
+from tilefarm.codegen.expr import Expr, apply, cast, compare, const, nodes, select
 
 LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 LN2_LOW = math.log(2) - LN2_HIGH
@@ -70,14 +70,13 @@ def _tanh(x: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    """Taylor's series near zero, and formula 7.1.26 of Abramowitz and Stegun elsewhere."""
-    size = apply("absf", x)
-    t = _f32(1) / apply("fma", size, 0.3275911, 1.0)
-    tail = t * _horner(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    far = _f32(1) - tail * apply("exp", apply("negf", x * x))
-    scale = 2 / math.sqrt(math.pi)
-    terms = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
-    return select(compare("olt", size, 0.5), x * _horner(x * x, terms), apply("copysign", far, x))
+    """A minimax fit of erf(x) / x by a ratio of quintics in x^2. From 3.9 on, erf rounds to 1."""
+    size, square = apply("absf", x), x * x
+    top = [1.1283791, 0.18966754, 0.05266818, 0.003738377, 0.000285063, 2.066469e-06]
+    bottom = [1.0, 0.5014213, 0.11381926, 0.014914339, 0.0011573839, 3.8270016e-05]
+    ratio = size * _horner(square, top) / _horner(square, bottom)
+    ratio = select(compare("ogt", ratio, 1.0), _f32(1), ratio)
+    return apply("copysign", select(compare("oge", size, 3.9), _f32(1), ratio), x)
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
@@ -121,6 +120,26 @@ INTEGER: dict[str, Callable[..., Expr]] = {
     "ceildivsi": lambda a, b: _floor_division(a, b) + _inexact("remsi", a, b),
     "ceildivui": lambda a, b: apply("divui", a, b) + _inexact("remui", a, b),
 }
+
+
+def reciprocal(division: Expr) -> Expr | None:
+    """What to multiply by, where a division can become a much quicker product.
+
+    That may change the last bit, so it is done only to sums, whose last bits depend on their order
+    anyway. And the reciprocal must be in range: of a modest constant, or of softmax's sum.
+    """
+    top, bottom = division.args
+    if division.dtype != "f32":
+        return None
+    if bottom.op == "const" and isinstance(bottom.attr, float):
+        summed = any(node.op == "reduce" and node.attr == "addf" for node in nodes(top))
+        return _f32(1 / bottom.attr) if summed and 2**-64 < abs(bottom.attr) < 2**64 else None
+    if (bottom.op, bottom.attr) == ("reduce", "addf") and top.loops - bottom.loops:
+        term = bottom.args[1]
+        shift = term.args[0].args[1] if term.op == "exp" and term.args[0].op == "subf" else term
+        if any(node.op == "reduce" and "max" in str(node.attr) for node in nodes(shift)):
+            return _f32(1) / bottom
+    return None
 
 
 def expand(node: Expr, on_gpu: bool) -> Expr | None:
