@@ -9,6 +9,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -18,11 +19,13 @@ import onnxruntime
 from cpu import timed
 
 import tilefarm
-from tilefarm.codegen.iree import tools
+from tilefarm.codegen.iree import bundle, tools
+from tilefarm.codegen.program import Program
 from tilefarm.results.store import Store
-from tilefarm.tuner import records, source
+from tilefarm.tuner import ranking, records, source
 from tilefarm.tuner.whole import Subject
-from tilefarm.workers import timing, vmfb
+from tilefarm.workers import profile, timing, vmfb
+from tilefarm.workers.cpu import probe
 
 MINILM = {"input": "Xenova/all-MiniLM-L6-v2", "sizes": {"batch_size": 1, "sequence_length": 128}}
 OTHER_FLAGS = ["--iree-opt-data-tiling"]
@@ -53,6 +56,24 @@ def sweep_for(name: str, targets: list[str]) -> dict[str, object]:
     return (MINILM if name == "minilm" else {"input": name}) | {"targets": targets}
 
 
+def stored(run: tilefarm.Run) -> tuple[Subject, list[Program]]:
+    with closing(Store(run.folder)) as store:
+        return records.subject(store), list(records.programs(store).values())
+
+
+def percentages(shares: dict[str, float]) -> str:
+    return ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
+
+
+def print_shares(program: Program, costs: dict[str, float], winners: dict[str, str]) -> None:
+    """`winners` has the generator of each dispatch in the export."""
+    won = dict.fromkeys(("native", "iree", "neither"), 0.0)
+    for name, cost in costs.items():
+        won[winners.get(name, "neither")] += cost / sum(costs.values())
+    print(f"of the untuned time, covered by: {percentages(ranking.coverage(program, costs))}")
+    print(f"of the untuned time, won by: {percentages(won)}", flush=True)
+
+
 def without_a_card(name: str, targets: list[str], out: Path) -> None:
     """One config of each dispatch, emulated if it is ours, and all of them in one export."""
     folder = out / Path(name).stem
@@ -64,9 +85,14 @@ def without_a_card(name: str, targets: list[str], out: Path) -> None:
         run.skipped().to_string(),
         sep="\n",
     )
-    for each in run.export(
-        folder / "tuned", trials=list(trials.query("status == 'untimed'").trial)
-    ):
+    subject, programs = stored(run)
+    for program in programs:
+        size = subject.weightiest
+        costs = {site.name: ranking.estimate(site, program, size) or 0 for site in program.sites}
+        shares = percentages(ranking.coverage(program, costs))
+        print(f"{program.target.name}: {len(costs)} dispatches; by estimate, covered by: {shares}")
+    untimed = list(trials.query("status == 'untimed'").trial)
+    for each in run.export(folder / "tuned", trials=untimed):
         print(f"{each.target}: {each.proof}, {len(each.trials)} entries read back", flush=True)
 
 
@@ -102,14 +128,15 @@ def benchmark(name: str, minutes: float, out: Path) -> None:
 
     (exported,) = run.export(folder / "tuned")
     print(*exported.notes, sep="\n")
-    with closing(Store(run.folder)) as store:
-        subject, (program,) = records.subject(store), records.programs(store).values()
+    subject, (program,) = stored(run)
     flags = {
         "tuned": [f"@{exported.folder / 'iree.flags'}"],
         "default": program.flags,
         "data tiling": [*program.flags, *OTHER_FLAGS],
     }
-    builds = {label: tools.iree_compile(subject.source, each).data for label, each in flags.items()}
+    with ThreadPoolExecutor() as pool:
+        outputs = pool.map(partial(tools.iree_compile, subject.source), flags.values())
+        builds = {label: output.data for label, output in zip(flags, outputs, strict=True)}
     for uri, threads in (("local-sync", 1), ("local-task", program.target.cores)):
         session = session_for(model, threads)
         feeds = inputs_for(session, subject)
@@ -122,11 +149,20 @@ def benchmark(name: str, minutes: float, out: Path) -> None:
             *(module.time for module in modules),
             partial(timed, partial(session.run, None, feeds)),
         ]
-        tuned, *others = timing.interleave(timers, 1, 1e7)
+        tuned, *others = timing.interleave(timers, 1, 6e6)
         print(f"{uri}: {statistics.median(tuned) / 1000:.1f} ms, within {gap:.1e} of onnxruntime")
         for label, samples in zip([*list(builds)[1:], "onnxruntime"], others, strict=True):
             gain = timing.speedup(samples, tuned)
             print(f"  {label}: {statistics.median(samples) / 1000:.1f} ms; {gain}", flush=True)
+
+    call = vmfb.Invocation(program.function, list(feeds.values()))
+    usage = profile.profile(builds["default"], call, probe()[0])
+    entries = bundle.read_manifest(exported.folder)["dispatches"]
+    print_shares(
+        program,
+        {site.name: usage[site.name].total_us for site in program.sites if site.name in usage},
+        {dispatch: facts["generator"] for dispatch, facts in entries.items()},
+    )
 
 
 def main() -> None:

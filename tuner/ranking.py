@@ -1,7 +1,9 @@
 """Ranks a program's dispatches by the time that they take, for `tilefarm check`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program, Site
@@ -29,7 +31,7 @@ def rank(plan: Plan, farm: Farm) -> list[Ranking]:
             continue
         method = "estimated from bytes and operations"
         costs = {
-            site.name: (len(site.calls), _estimate(site, program, size)) for site in program.sites
+            site.name: (len(site.calls), estimate(site, program, size)) for site in program.sites
         }
         if card != EMULATOR and not plan.extracted:
             try:
@@ -54,7 +56,8 @@ def rank(plan: Plan, farm: Farm) -> list[Ranking]:
     return found
 
 
-def _estimate(site: Site, program: Program, size: Size) -> float | None:
+def estimate(site: Site, program: Program, size: Size) -> float | None:
+    """The cost of all of a dispatch's launches, in bytes or in operations that take as long."""
     if site.dispatch is None:
         return None
     try:
@@ -63,3 +66,13 @@ def _estimate(site: Site, program: Program, size: Size) -> float | None:
         return None
     demands = (peaks.demand(site.dispatch, launch, program.target) for launch in launches)
     return sum(max(each.bytes, each.flops / FLOPS_PER_BYTE[each.unit]) for each in demands)
+
+
+def coverage(program: Program, costs: Mapping[str, float]) -> dict[str, float]:
+    """The share of `costs`, which are by dispatch, for which each generator has configs."""
+    shares, total = {"native": 0.0, "iree": 0.0}, sum(costs.values()) or 1
+    for site in program.sites:
+        families = generators.families(site, program, with_iree=True)
+        for name in {generators.name_of({"template": family.name}) for family in families}:
+            shares[name] += costs.get(site.name, 0) / total
+    return shares
