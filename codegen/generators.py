@@ -22,16 +22,18 @@ def families(
     if dispatch is None:
         return []
     found: list[Family] = [*native.templates(dispatch, program.target)] if dispatch.stores else []
-    if site.choice and (not found or (with_iree and dispatch.reductions)):
-        family = steering.Steering(site.choice)
-        asked = not space or "template" in space or set(space) & set(family.own)
-        found += [family] if family.lists and (asked or not found) else []
+    steered = [family for family in steering.families(site) if family.lists]
+    if not found:
+        return [*steered]
+    if with_iree and dispatch.reductions:
+        found += [f for f in steered if not space or set(space) & {"template", *f.own}]
     return found
 
 
 def name_of(config: Config) -> str:
     """The baseline, whose config is empty, is IREE's too."""
-    return "iree" if config.get("template", steering.NAME) == steering.NAME else "native"
+    template = str(config.get("template", steering.NAME))
+    return "iree" if template.startswith(steering.NAME) else "native"
 
 
 def builder(site: Site, program: Program, config: Config) -> Callable[[], Kernel]:

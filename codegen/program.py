@@ -74,6 +74,7 @@ class Site:
     reason: str = ""
     baseline: Kernel | None = None
     choice: Choice | None = None
+    other_pipelines: tuple[Choice, ...] = ()  # IREE's choices when it is denied its favourite
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from tilefarm.codegen.space import Space
 from tilefarm.workers import cpu, jobs
 
 
-def steered(text, target, size=4, **changes):
+def steered(text, target, size=4, template="iree", **changes):
     program = support.extract(text, target)
     (site,) = program.sites
-    family = generators.families(site, program, with_iree=True)[-1]
-    config = {"template": "iree", **family.own, **changes}
+    family = {f.name: f for f in generators.families(site, program, with_iree=True)}[template]
+    config = {"template": template, **family.own, **changes}
     assert config in Space([family], support.launch_of(site, size))
     return program, site, config, generators.builder(site, program, config)()
 
@@ -48,9 +48,14 @@ def test_a_steered_kernel_is_held_to_the_untuned_ones_output():
     [
         ("cpu", programs.matmul(128, 256, 64), {"distribution_0": 16, "peeling": True}, 1),
         ("cuda:sm_90", support.example("linear"), {"thread_2": 8, "subgroup_basis_2": 7}, 224),
-        ("hip:gfx942", support.example("linear"), {"subgroup_basis_2": 7}, 448),
+        (
+            "hip:gfx942",
+            support.example("linear"),
+            {"template": "iree_tile_and_fuse", "workgroup_0": 2},
+            128,
+        ),
     ],
-    ids=["cpu", "cuda", "hip"],
+    ids=["cpu", "cuda", "hip, another pipeline"],
 )
 def test_a_winner_applies_as_a_configured_source_and_as_a_spec(
     target, text, changes, threads, tmp_path

@@ -5,17 +5,26 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Unsupported
-from tilefarm.codegen.iree import configured, tools
+from tilefarm.codegen.iree import configured, steering, tools
 from tilefarm.codegen.iree.host import Host
 from tilefarm.codegen.iree.importer import import_dispatch
 from tilefarm.codegen.iree.scalars import Op, children, descendants, parse, symbol
 from tilefarm.codegen.kernel import CompileError
-from tilefarm.codegen.program import Program, Shell, Site
+from tilefarm.codegen.program import Choice, Program, Shell, Site
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError
 
 HOST = "(host code)"
+# Each set of flags denies IREE some of its GPU pipelines, so that it shows what it would use next.
+_DENIALS = [
+    [f"--iree-codegen-llvmgpu-use-{name}=false" for name in names]
+    for names in (
+        ("tile-and-fuse-matmul", "reduction-vector-distribution"),
+        ("vector-distribution", "reduction-vector-distribution"),
+    )
+]
 
 
 def _lower(source: bytes, name: str, flags: Sequence[str]) -> Op:
@@ -58,37 +67,50 @@ def extract(
         for export in descendants(executable, "hal.executable.export")
         if symbol(export) in {*host.calls, *host.unknown}
     ]
-    sites = _with_choices(sites, flags)
+    sites = _with_choices(sites, target, flags)
     arguments = tuple(host.arguments)
     return Program(
         host.function, arguments, target, flags, tools.version(), _hashes(module), tuple(sites)
     )
 
 
-def _with_choices(sites: list[Site], flags: Sequence[str]) -> list[Site]:
-    """Add what the `iree` generator needs. If IREE cannot configure one dispatch, none get it."""
+def _configured(sites: Sequence[Site], flags: Sequence[str]) -> dict[str, tuple[Choice, Dispatch]]:
+    """How IREE configures each dispatch that it tiles by one op. If it fails on one, none do."""
     phase = ["--compile-to=executable-configurations", "--iree-codegen-add-tuner-attributes"]
     alone = [site for site in sites if site.calls and site.source.count("func.func ") == 1]
+    text = "\n".join(site.source for site in alone).encode()
     try:
-        text = "\n".join(site.source for site in alone).encode()
-        module = parse(
-            tools.iree_compile(text, [*flags, *phase, "--compile-from=executable-sources"]).data
-        )
+        output = tools.iree_compile(text, [*flags, *phase, "--compile-from=executable-sources"])
     except CompileError:
-        return sites
+        return {}
+    module, found = parse(output.data), {}
     executables = {symbol(op): op for op in descendants(module, "hal.executable")}
+    for site in alone:
+        executable = executables.get(site.shell.executable)
+        if executable is not None and (choice := configured.choice(executable)):
+            with contextlib.suppress(Unsupported):
+                function = next(descendants(executable, "func.func"))
+                dispatch = site.dispatch or configured.opaque(function, site.shell.layout)
+                found[site.name] = choice, dispatch
+    return found
+
+
+def _with_choices(sites: list[Site], target: Target, flags: Sequence[str]) -> list[Site]:
+    """Add what the `iree` generator needs."""
+    usual = _configured(sites, flags)
+    reducing = [site for site in sites if not site.dispatch or site.dispatch.reductions]
+    denials = _DENIALS if target.is_gpu and reducing else []
+    rounds = [usual, *(_configured(reducing, [*flags, *denial]) for denial in denials)]
 
     def completed(site: Site) -> Site:
-        executable = executables.get(site.shell.executable)
-        if executable is None or not (choice := configured.choice(executable)):
-            return site
-        with contextlib.suppress(Unsupported):
-            function = next(descendants(executable, "func.func"))
-            dispatch = site.dispatch or configured.opaque(function, site.shell.layout)
-            return replace(site, dispatch=dispatch, choice=choice)
-        return site
+        pipelines: dict[str, Choice] = {}
+        for choice, _ in (found[site.name] for found in rounds if site.name in found):
+            pipelines.setdefault(steering.pipeline(choice), choice)
+        own, *others = pipelines.values()
+        dispatch = usual[site.name][1]
+        return replace(site, dispatch=dispatch, choice=own, other_pipelines=tuple(others))
 
-    return list(map(completed, sites))
+    return [completed(site) if site.name in usual else site for site in sites]
 
 
 def _site(executable: Op, export: Op, host: Host) -> Site:

@@ -27,6 +27,7 @@ class Host:
         self.function = self._choose(function)
         self.calls: dict[str, list[Call]] = defaultdict(list)
         self.unknown: dict[str, str] = {}  # Why a dispatch's constants could not be followed.
+        self.weights: dict[str, set[int]] = {}  # The bindings that are constants in every launch.
         entry = self._functions[self.function]
         parameters = list(entry.regions[0].blocks[0].arguments)
         self.arguments = [
@@ -75,7 +76,9 @@ class Host:
 
     def _launch(self, op: Op, scalars: Scalars) -> None:
         name = op.attributes["entry_points"][0].value[-1]
-        workload, constants = segments(op)[:2]
+        workload, constants, resources = segments(op)[:3]
+        fixed = {i for i, each in enumerate(resources) if "<constant>" in str(each.type)}
+        self.weights[name] = fixed & self.weights.get(name, fixed)
         try:
             call = Call(tuple(map(scalars, constants)), tuple(map(scalars, workload)))
         except Unsupported as reason:

@@ -14,7 +14,7 @@ from tilefarm.codegen.targets import Target
 
 def build(site: Site, target: Target, flags: Sequence[str], config: Config) -> Kernel:
     """With an empty `config`, the baseline."""
-    configured = steering.Steering(site.choice).source(config) if config and site.choice else ""
+    configured = steering.family_of(site, config).source(config) if config else ""
     with tempfile.TemporaryDirectory() as folder:
 
         def dumped(*endings: str) -> bytes:

@@ -1,8 +1,9 @@
 """The `iree` generator: IREE's own code generator, with other tile sizes than it would pick.
 
 The space lies around IREE's own choice, so it exists for any op that IREE tiles: each tile size can
-shrink or grow, and the workgroup's size follows. IREE accepts some configs that compute nonsense,
-so these kernels are checked like any other.
+shrink or grow, and the workgroup's size follows. Each other pipeline that IREE has for the dispatch
+is a family of its own. IREE accepts some configs that compute nonsense, so these kernels are
+checked like any other.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from fractions import Fraction
 from functools import cached_property
 
 from tilefarm.codegen.dispatch import Launch
-from tilefarm.codegen.program import Choice
+from tilefarm.codegen.program import Choice, Site
 from tilefarm.codegen.space import Choices, Config, Family, Guess
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE
 
@@ -48,14 +49,19 @@ def _write(text: str, name: str, values: list[int]) -> str:
     return re.sub(_pattern(name), lambda found: f"{found[1]}{values}", text, count=1)
 
 
+def pipeline(choice: Choice) -> str:
+    """Its name in IREE, written as in `tile_and_fuse`."""
+    found = re.search(r"pipeline<(\w+)", choice.translation_info)
+    return re.sub(r"\B(?=[A-Z])", "_", found[1]).lower() if found else ""
+
+
 class Steering(Family):
     """A parameter such as `distribution_1` is one entry of a list in IREE's `lowering_config`."""
 
-    name = NAME
     cost = 10.0
 
-    def __init__(self, choice: Choice) -> None:
-        self.choice = choice
+    def __init__(self, choice: Choice, name: str = NAME) -> None:
+        self.choice, self.name = choice, name
         self.threads = _read(choice.translation_info, "workgroup_size")
         # A subgroup reduction: each step takes `thread` elements from each lane of each subgroup.
         self.reduces = bool(_read(choice.lowering_config, "partial_reduction"))
@@ -124,10 +130,13 @@ class Steering(Family):
 
     def promising(self, config: Config, launch: Launch) -> bool:
         changes = sum(config[name] != value for name, value in self.own.items())
-        return 0 < changes <= MOST_CHANGES and self.fits(config)
+        baseline = not changes and self.name == NAME
+        return not baseline and changes <= MOST_CHANGES and self.fits(config)
 
     def starts(self, launch: Launch) -> list[Guess]:
         """One step from IREE's own choice, which the search then moves on from."""
+        if self.name != NAME:
+            return [self.own]
         halved = (
             {**self.own, name: int(n) // 2}
             for name, n in reversed(self.own.items())
@@ -168,3 +177,13 @@ class Steering(Family):
         parts = f"lowering_config = {self.lowering_config(config)}, "
         parts += f"translation_info = {self.translation_info(config)}"
         return f"#iree_codegen.compilation_info<{parts}>"
+
+
+def families(site: Site) -> list[Steering]:
+    """`iree` for IREE's own pipeline, and then one such as `iree_tile_and_fuse` for each other."""
+    own = [Steering(site.choice)] if site.choice else []
+    return own + [Steering(each, f"{NAME}_{pipeline(each)}") for each in site.other_pipelines]
+
+
+def family_of(site: Site, config: Config) -> Steering:
+    return next(each for each in families(site) if each.name == config.get("template", NAME))

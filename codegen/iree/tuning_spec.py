@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tilefarm.codegen.iree import tools
-from tilefarm.codegen.iree.steering import Steering
+from tilefarm.codegen.iree.steering import Steering, family_of
 from tilefarm.codegen.kernel import CompileError
-from tilefarm.codegen.program import Choice, Program, Site
+from tilefarm.codegen.program import Program, Site
 from tilefarm.codegen.space import Config
 
 _MATCHER = """\
@@ -40,27 +40,26 @@ module attributes {{transform.with_named_sequence,
 """
 
 
-def _text(entries: Iterable[tuple[Choice, Config]]) -> str:
+def _text(entries: Iterable[tuple[Steering, Config]]) -> str:
     """The first entry that matches an op wins."""
     matchers = [
         _MATCHER.format(
             i=i,
-            op=choice.op,
+            op=family.choice.op,
             operands="\n".join(
                 _OPERAND.format(i=n, type=kind)
-                for n, kind in enumerate(choice.operands)
+                for n, kind in enumerate(family.choice.operands)
                 if kind.startswith("tensor<")
             ),
-            info=Steering(choice).compilation_info(config),
+            info=family.compilation_info(config),
         )
-        for i, (choice, config) in enumerate(entries)
+        for i, (family, config) in enumerate(entries)
     ]
     pairs = ", ".join(f"@match_{i} -> @attach" for i in range(len(matchers)))
     return _SPEC.format(matchers="".join(matchers), pairs=pairs)
 
 
 def _applies(text: str, site: Site, config: Config, flags: Iterable[str]) -> bool:
-    assert site.choice
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "spec").write_text(text)
         library = f"--iree-codegen-transform-dialect-library={folder}/spec@__kernel_config"
@@ -71,7 +70,7 @@ def _applies(text: str, site: Site, config: Config, flags: Iterable[str]) -> boo
             )
         except CompileError:
             return False
-    return Steering(site.choice).lowering_config(config) in output.data.decode()
+    return family_of(site, config).lowering_config(config) in output.data.decode()
 
 
 def write(program: Program, configs: Mapping[str, Config]) -> tuple[str, list[str]]:
@@ -79,11 +78,10 @@ def write(program: Program, configs: Mapping[str, Config]) -> tuple[str, list[st
 
     IREE reshapes some ops after it has applied a spec, and two dispatches may have the same op.
     """
-    entries: list[tuple[Choice, Config]] = []
+    entries: list[tuple[Steering, Config]] = []
     left_out = []
     for site in (site for site in program.sites if site.name in configs):
-        assert site.choice
-        longer = [*entries, (site.choice, configs[site.name])]
+        longer = [*entries, (family_of(site, configs[site.name]), configs[site.name])]
         if _applies(_text(longer), site, configs[site.name], program.flags):
             entries = longer
         else:
