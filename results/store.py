@@ -1,7 +1,20 @@
-"""A run's SQLite file. One process writes it, a transaction per trial; any number may read it."""
+"""A run's SQLite file. One process writes it, a transaction per trial; any number may read it.
+
+Beside its tables it has facts, each one JSON value:
+
+    sweep     the sweep, with its defaults filled in
+    file      [the folder that the sweep's file names are relative to]
+    studies   the keys of the sweep's studies as it last ran
+    skipped   [dispatch, target, reason] for each dispatch that is not tuned
+    limits    {card: {limit: bytes or operations per second}}
+    devices   {name: {target, card, host, driver}}
+    versions  {package: version}
+    stopped   {study: why its search ended}
+    whole     [{target, card, size, driver, untuned_us, tuned_us, speedup, speedup_low,
+               speedup_high}]: the whole program, as the last export timed it
+"""
 
 import contextlib
-import dataclasses
 import fcntl
 import hashlib
 import json
@@ -15,12 +28,12 @@ from typing import Any, TypeVar
 from tilefarm.errors import InputError, TilefarmError
 
 FILE = "store.sqlite"
-FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"tfrm")
 
 # A JSON_TEXT column is read and written as the value that its text spells.
-_SCHEMA = f"""
-BEGIN;
+# Each step makes the next format from the one before. A reader takes older formats as they are.
+_STEPS = [
+    f"""
 CREATE TABLE facts (name TEXT PRIMARY KEY, value JSON_TEXT NOT NULL);
 CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE studies (
@@ -41,9 +54,20 @@ CREATE TABLE finals (
     speedup_low REAL NOT NULL, speedup_high REAL NOT NULL, verdict TEXT NOT NULL
 );
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+""",
+    """
+ALTER TABLE studies ADD launches INTEGER NOT NULL DEFAULT 1;
+ALTER TABLE studies ADD replayed INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE trials ADD metrics JSON_TEXT NOT NULL DEFAULT '{}';
+ALTER TABLE trials ADD conditions JSON_TEXT NOT NULL DEFAULT '{}';
+ALTER TABLE trials ADD busy_s REAL NOT NULL DEFAULT 0;
+ALTER TABLE finals ADD conditions JSON_TEXT NOT NULL DEFAULT '{}';
+CREATE TABLE events (
+    time REAL NOT NULL, device TEXT NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL, value REAL
+);
+""",
+]
+FORMAT = len(_STEPS)
 sqlite3.register_converter("JSON_TEXT", json.loads)
 
 
@@ -61,6 +85,8 @@ class Study:
     bytes: float = 0  # that one launch must move
     flops: float = 0
     unit: str = "vector"  # which of the card's arithmetic limits applies
+    launches: int = 1  # in one run of the program
+    replayed: bool = False  # Its times were looked up in a recorded space, and not measured.
 
     @property
     def size(self) -> str:
@@ -70,7 +96,7 @@ class Study:
 @dataclass(frozen=True)
 class Trial:
     study: str
-    config: dict[str, Any]  # empty for the baseline
+    config: dict[str, Any]  # empty for IREE's own kernel
     generator: str
     baseline: bool
     status: str
@@ -83,6 +109,16 @@ class Trial:
     kernel: str | None = None  # a blob
     resources: dict[str, float] = field(default_factory=dict)
     trial: int | None = None  # The store gives the number.
+    metrics: dict[str, float] = field(default_factory=dict)  # the user's own
+    # Any of: clock_mhz, memory_mhz, throttled (reasons, as text), noise (the samples' interquartile
+    # range over their median), drift (see Event), binary (a hash), same_as (a trial).
+    conditions: dict[str, Any] = field(default_factory=dict)
+    busy_s: float = 0.0  # for which it held its device
+
+    @property
+    def adjusted_us(self) -> float | None:
+        """The time with its device's drift taken out. It ranks trials, and is no measurement."""
+        return self.time_us and self.time_us / self.conditions.get("drift", 1)
 
 
 @dataclass(frozen=True)
@@ -99,10 +135,27 @@ class Final:
     speedup_low: float
     speedup_high: float
     verdict: str
+    conditions: dict[str, Any] = field(default_factory=dict)  # as a trial's
 
 
-Record = TypeVar("Record", Study, Trial, Final)
-_TABLES = {Study: "studies", Trial: "trials", Final: "finals"}
+@dataclass(frozen=True)
+class Event:
+    """What happened to a device, or to a node.
+
+    `kind` is `joined`, `left`, `unhealthy` (out of the pool until it joins again), `lost` (a worker
+    died, and its job was tried again), `refused` (a node), `waiting` (a card has no device) or
+    `drift`. For `drift`, `value` is a baseline's time now over its first time on that card.
+    """
+
+    time: float  # Unix time
+    device: str
+    kind: str
+    message: str = ""
+    value: float | None = None
+
+
+Record = TypeVar("Record", Study, Trial, Final, Event)
+_TABLES = {Study: "studies", Trial: "trials", Final: "finals", Event: "events"}
 
 
 class Store:
@@ -120,6 +173,8 @@ class Store:
             self._prepare(write)
         except (sqlite3.DatabaseError, InputError) as error:
             self.close()
+            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                raise TilefarmError(f"cannot open {path}: {error}") from None
             raise InputError(f"{path}: {error}") from None
 
     def _claim(self) -> None:
@@ -134,12 +189,15 @@ class Store:
     def _prepare(self, write: bool) -> None:
         if write and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
             self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.executescript(_SCHEMA)
-        self._db.execute("PRAGMA synchronous = NORMAL")
-        if self._db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        elif self._db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise InputError("not a tilefarm store")
+        self._db.execute("PRAGMA synchronous = NORMAL")
         if (found := self._db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise InputError(f"format {found} needs a newer tilefarm; this one reads {FORMAT}")
+        if write and found < FORMAT:
+            steps = "".join(_STEPS[found:])
+            self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
+        self.format = FORMAT if write else found
 
     def close(self) -> None:
         self._resources.close()
@@ -157,7 +215,7 @@ class Store:
         """Add a record, and return its number. Only a candidate's trial cannot be replaced."""
         row = {
             name: json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else value
-            for name, value in dataclasses.asdict(record).items()
+            for name, value in vars(record).items()
         }
         verb = "INSERT" if isinstance(record, Trial) and not record.baseline else "REPLACE"
         columns, slots = ", ".join(row), ", ".join(f":{name}" for name in row)
@@ -177,6 +235,36 @@ class Store:
 
     def trials(self, study: str | None = None) -> list[Trial]:
         return self._select(Trial, "study = ?", study) if study else self._select(Trial)
+
+    def trial_columns(self) -> dict[str, Sequence[Any]]:
+        """Every trial, quickly: a list for each field, with the count of samples in their place."""
+        present = [row["name"] for row in self._db.execute("PRAGMA table_info(trials)")]
+        nested = {"config", "resources", "metrics", "conditions"}
+        names = [name for name in present if name != "samples_us"]
+        # An expression has no declared type, so its text is not parsed cell by cell.
+        wanted = ", ".join(f"{name} || ''" if name in nested else name for name in names)
+        query = f"SELECT {wanted}, json_array_length(samples_us) FROM trials ORDER BY trial"
+        cursor = self._db.execute(query)
+        cursor.row_factory = None
+        rows = cursor.fetchall()
+        columns: dict[str, Sequence[Any]] = {n: [{}] * len(rows) for n in nested}
+        columns["busy_s"] = [0.0] * len(rows)
+        for position, name in enumerate([*names, "samples"]):
+            cells = [row[position] for row in rows]
+            columns[name] = json.loads(f"[{','.join(cells)}]") if name in nested else cells
+        return columns
+
+    def standing(self, study: str) -> tuple[int, float | None, int | None]:
+        """How many trials a study has, its least time, and the trial that took it."""
+        query = "SELECT count(*), min(time_us), trial FROM trials WHERE study = ?"
+        count, time_us, trial = self._db.execute(query, (study,)).fetchone()
+        return count, time_us, None if time_us is None else trial
+
+    def baseline(self, study: str) -> Trial | None:
+        return next(iter(self._select(Trial, "study = ? AND baseline", study)), None)
+
+    def events(self) -> list[Event]:
+        return self._select(Event) if self.format > 1 else []
 
     def trial(self, number: int) -> Trial:
         found = self._select(Trial, "trial = ?", number) if abs(number) < 2**63 else []

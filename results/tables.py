@@ -1,19 +1,23 @@
 """A store as pandas tables."""
 
 import dataclasses
-from collections import defaultdict
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tilefarm.results import roofline
-from tilefarm.results.store import Final, Store, Study, Trial
+from tilefarm.results.store import Event, Final, Store, Study
 
 _STUDY = ["dispatch", "size", "target", "card"]
 _RESOURCES = ["registers", "shared_bytes", "spill_bytes"]
 _COUNTERS = ["fetched_per_byte", "bank_conflicts"]
 _ROOFLINE = ["gb_per_s", "tflop_per_s", "roofline", "bound"]
 _TRIAL = ["device", "generator", "baseline", "status", "time_us", "message", "stopped_early"]
+_CONDITIONS = dict.fromkeys(["noise", "drift", "clock_mhz", "memory_mhz"], "float")
+_CONDITIONS |= {"throttled": "string", "same_as": "Int64"}
 _FINAL = ["time_us", "baseline_us", "speedup", "speedup_low", "speedup_high"]
 
 
@@ -21,36 +25,59 @@ def _named(study: Study) -> dict[str, Any]:
     return {name: getattr(study, name) for name in _STUDY}
 
 
+def _spread(cells: Sequence[dict[str, Any]], always: Iterable[str] = ()) -> dict[str, list[Any]]:
+    names = dict.fromkeys(itertools.chain(always, *cells))
+    return {name: [cell.get(name) for cell in cells] for name in names}
+
+
+def _settings(values: list[Any]) -> Any:
+    """A nullable type keeps integers whole beside the baseline's empty cell."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {int} and max(abs(value or 0) for value in values) < 2**53:
+        return pd.array(np.array(values, float), "Int64")
+    return pd.array(values)
+
+
 def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
-    found = store.trials()
+    found = store.trial_columns()
     studies = {study.key: study for study in store.studies(outdated)}
-    found = [trial for trial in found if trial.study in studies]
-    rows = [
-        {"trial": trial.trial, **_named(studies[trial.study]), "cache": studies[trial.study].cache}
-        | {name: getattr(trial, name) for name in [*_TRIAL, "finished"]}
-        | {"samples": len(trial.samples_us), **trial.resources}
-        for trial in found
-    ]
-    columns = ["trial", *_STUDY, *_TRIAL, "samples", "cache", *_RESOURCES, *_COUNTERS, "finished"]
-    kinds = {"trial": int, "baseline": bool, "stopped_early": bool, "time_us": float}
-    kinds |= dict.fromkeys(_COUNTERS, float)
-    table = pd.DataFrame(rows, columns=columns).astype(kinds | dict.fromkeys(_RESOURCES, "Int64"))
-    table["finished"] = pd.to_datetime(table["finished"], unit="s", utc=True).dt.floor("ms")
-    for name in dict.fromkeys(name for trial in found for name in trial.config):
-        # A nullable type keeps integers whole beside the baseline's empty cell.
-        table[f"param_{name}"] = pd.array([trial.config.get(name) for trial in found])
-    return table
+    if not all(current := [key in studies for key in found["study"]]):
+        found = {name: list(itertools.compress(cells, current)) for name, cells in found.items()}
+    named = {key: vars(study) | _named(study) for key, study in studies.items()}
+    columns: dict[str, Any] = {"trial": found["trial"]}
+    columns |= {name: [named[key][name] for key in found["study"]] for name in _STUDY}
+    columns |= {name: found[name] for name in [*_TRIAL, "samples"]}
+    columns["cache"] = [named[key]["cache"] for key in found["study"]]
+    columns |= _spread(found["resources"], [*_RESOURCES, *_COUNTERS])
+    columns |= {"finished": found["finished"], "busy_s": found["busy_s"]}
+    columns["replayed"] = [named[key]["replayed"] for key in found["study"]]
+    columns |= {name: [cell.get(name) for cell in found["conditions"]] for name in _CONDITIONS}
+    columns |= {f"metric_{name}": cells for name, cells in _spread(found["metrics"]).items()}
+    columns |= {f"param_{name}": _settings(each) for name, each in _spread(found["config"]).items()}
+    kinds: dict[str, Any] = {"trial": int, **_CONDITIONS, **dict.fromkeys(_RESOURCES, "Int64")}
+    kinds |= dict.fromkeys(["baseline", "stopped_early", "replayed"], bool)
+    kinds |= dict.fromkeys([*_COUNTERS, "time_us", "finished", "busy_s"], float)
+    table = pd.DataFrame(columns).astype(kinds)
+    return table.assign(finished=_when(table["finished"]))
+
+
+def _when(seconds: "pd.Series[float]") -> Any:
+    return pd.to_datetime((seconds * 1000).astype("int64"), unit="ms", utc=True)
+
+
+def events(store: Store) -> pd.DataFrame:
+    columns = [each.name for each in dataclasses.fields(Event)]
+    table = pd.DataFrame([vars(event) for event in store.events()], columns=columns)
+    return table.assign(time=_when(table["time"].astype(float)), value=table["value"].astype(float))
 
 
 def best(store: Store) -> pd.DataFrame:
-    by_study = defaultdict(list)
-    for trial in store.trials():
-        by_study[trial.study].append(trial)
-    rows, limits = [], store.fact("limits", {})
+    rows, limits, stopped = [], store.fact("limits", {}), store.fact("stopped", {})
     for study in store.studies():
         final = store.final(study.key)
         rates = _roofline(study, final.time_us, limits.get(study.card)) if final else {}
-        rows.append(_named(study) | _outcome(by_study[study.key], final) | rates)
+        notes = {"stopped": stopped.get(study.key, ""), "replayed": bool(study.replayed)}
+        rows.append(_named(study) | _outcome(store, study, final) | rates | notes)
     columns = [
         *_STUDY,
         "trial",
@@ -61,6 +88,8 @@ def best(store: Store) -> pd.DataFrame:
         "leader",
         "leader_us",
         "note",
+        "stopped",
+        "replayed",
     ]
     kinds = dict.fromkeys([*_FINAL, *_ROOFLINE[:3], "leader_us"], "float") | {
         "trial": "Int64",
@@ -70,6 +99,8 @@ def best(store: Store) -> pd.DataFrame:
 
 
 def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> dict[str, Any]:
+    if not study.bytes and not study.flops:
+        return {}
     seconds = max(time_us, 1e-3) / 1e6
     rates = {"gb_per_s": study.bytes / seconds / 1e9, "tflop_per_s": study.flops / seconds / 1e12}
     if not limits:
@@ -78,17 +109,17 @@ def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> 
     return {**rates, "roofline": floor_us / 1e6 / seconds, "bound": bound}
 
 
-def _outcome(found: list[Trial], final: Final | None) -> dict[str, Any]:
-    baseline = next((trial for trial in found if trial.baseline), None)
-    timed = [(trial.time_us, trial.trial) for trial in found if trial.time_us is not None]
-    leader_us, leader = min(timed, default=(None, None))
-    row = {"trials": len(found), "leader": leader, "leader_us": leader_us, "note": ""}
+def _outcome(store: Store, study: Study, final: Final | None) -> dict[str, Any]:
+    count, leader_us, leader = store.standing(study.key)
+    row = {"trials": count, "leader": leader, "leader_us": leader_us, "note": ""}
     if final:
-        return row | dataclasses.asdict(final)
+        return row | vars(final)
+    baseline = store.baseline(study.key)
     if baseline and baseline.status == "untimed":
-        note = "no device: compiled and emulated only"
+        note = f"no device: compiled{' and emulated' * (baseline.generator != 'source')} only"
     elif baseline and baseline.status != "ok":
-        note = f"IREE's own kernel: {baseline.status}: {baseline.message}"
+        whose = "the baseline" if baseline.generator != "iree" else "IREE's own kernel"
+        note = f"{whose}: {baseline.status}: {baseline.message}"
     else:
         note = "the finalists have not been timed; run the sweep again to finish"
     return row | {"trial": baseline and baseline.trial, "verdict": "untimed", "note": note}

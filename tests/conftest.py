@@ -70,7 +70,14 @@ def offline(tmp_path):
 
 
 def pytest_configure(config):
-    """Give each parallel test process its own locks: no test asserts a speed, so none need wait."""
+    """Give each parallel test process its own locks: no test asserts a speed, so none need wait.
+
+    They share one new cache of kernels.
+    """
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["TILEFARM_CACHE"] = cache.name
     if hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from tilefarm.errors import TilefarmError
-from tilefarm.tuner.farm import Job, LocalFarm, WorkerLost
+from tilefarm.tuner.farm import Job, LocalFarm
 from tilefarm.workers import locks
-from tilefarm.workers.child import JobFailed, JobTimeout
+from tilefarm.workers.child import JobFailed, JobTimeout, WorkerLost
 from tilefarm.workers.worker import Worker
 
 PID = Job(os.getpid, 30)
@@ -90,18 +90,18 @@ def test_compiling_and_timing_on_the_cpu_exclude_each_other(held_alone, device):
 class Unlucky(LocalFarm):
     losses = 0
 
-    def _next_result(self):
-        slot, result = super()._next_result()
-        self.losses -= 1
-        return slot, WorkerLost("gone") if self.losses >= 0 else result
+    def results(self, seconds):
+        ((slot, result),) = super().results(seconds)
+        self.losses -= slot.ready
+        return [(slot, WorkerLost("gone") if slot.ready and self.losses >= 0 else result)]
 
 
 def test_a_lost_workers_job_is_tried_again_but_not_for_ever():
     with Unlucky() as farm:
-        farm.losses = 2
+        farm.losses = 1
         assert farm.call(Job(partial(abs, -4), 30)) == 4
-        farm.losses = 3
-        with pytest.raises(JobFailed, match="3 workers died"):
+        farm.losses = 2
+        with pytest.raises(JobFailed, match="2 workers died"):
             farm.call(PID)
 
 

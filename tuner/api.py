@@ -14,12 +14,10 @@ from tilefarm.codegen import codec, program
 from tilefarm.codegen.iree import calls, tools
 from tilefarm.errors import InputError
 from tilefarm.results import tables
-from tilefarm.results.store import FILE, Store
-from tilefarm.tuner import plan, records, search, sweep_file
+from tilefarm.results.store import Store
+from tilefarm.tuner import plan, records, running, search, sweep_file
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
-from tilefarm.tuner.progress import Progress
 from tilefarm.tuner.ray_farm import RayFarm, farm_for_short_work
-from tilefarm.tuner.tuning import Tuning
 
 if TYPE_CHECKING:
     import optuna
@@ -143,17 +141,8 @@ def run_on(
     if trials is not None and trials < 1:
         raise InputError(f"the number of trials should be at least 1, not {trials}")
     file = _load(sweep)
-    folder, earlier = Path("runs", file.name) if out is None else Path(out), {}
-    if file.sweep.flag_sets and (folder / FILE).exists():
-        with contextlib.closing(Store(folder)) as store:
-            earlier = records.contests(store)
-    planned = plan.make(file, farm, earlier)
-    with contextlib.closing(Store(folder, write=True)) as store, Progress(progress) as shown:
-        for note in planned.notes:
-            shown.note(note)
-        for dispatch, target, reason in planned.skipped:
-            shown.note(f"{dispatch} on {target} keeps IREE's kernel: {reason}")
-        Tuning(planned, store, farm, shown, trials).run()
+    folder = Path("runs", file.name) if out is None else Path(out)
+    running.run(file, folder, farm, trials, progress)
     return Run(folder)
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilefarm.tuner.plan import Plan
+from tilefarm.tuner.plan import DispatchStudy, Plan
 from tilefarm.tuner.progress import duration
 from tilefarm.tuner.ranking import Ranking
 from tilefarm.workers.device import DeviceInfo
@@ -107,7 +107,7 @@ def plan(planned: Plan) -> None:
     devices(planned.devices)
     for study in planned.studies:
         print(f"\n{study.title} ({study.card}): {study.space.points:,} configs before limits")
-        if study.site.reason:
+        if isinstance(study, DispatchStudy) and study.site.reason:
             print(f"  only IREE's own code generator applies: {study.site.reason}")
         for template, choices in study.space.choices.items():
             print(f"  template: {template}")

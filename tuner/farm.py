@@ -1,39 +1,27 @@
-"""Hands jobs to workers, from one thread.
+"""A pool of workers: one for each device, and some that compile."""
 
-A task is a generator. It yields a job, and is resumed with the job's result or its error.
-"""
-
-import pickle
+import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from tilefarm.codegen import targets
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import jobs
-from tilefarm.workers.child import JobFailed
+from tilefarm.tuner.schedule import Schedule
+from tilefarm.tuner.tasks import Job, Task, single
+from tilefarm.workers import jobs, parcels, vitals
+from tilefarm.workers.child import WorkerLost
 from tilefarm.workers.device import KINDS, DeviceInfo
 from tilefarm.workers.worker import Worker
 
 T = TypeVar("T")
 
 PROBE_SECONDS = 120
-ATTEMPTS = 3  # A job whose worker is lost this often has failed.
 
-
-@dataclass(frozen=True)
-class Job:
-    """With a `card`, `call` runs on a device of that card, and is given the device as `info`."""
-
-    call: Callable[..., Any]
-    seconds: float
-    card: str | None = None
-
-
-Task = Generator[Job, Any, T]
+Result = bytes | TilefarmError | WorkerLost
 
 
 @dataclass(eq=False)
@@ -43,33 +31,31 @@ class Slot:
     device: DeviceInfo | None
     worker: Any = None
     node: str = ""
+    ready: bool = False  # It has passed a health check, and nothing has gone wrong since.
+    usable: bool = True  # False from a failed health check until it passes one.
+    benched_at: float = 0.0
+    lost_checks: int = 0
 
-    def serves(self, job: Job) -> bool:
-        return job.card == (self.device.card if self.device else None)
-
-
-@dataclass
-class _Waiting:
-    task: Task[Any]
-    job: Job
-    losses: int = 0
-
-
-class WorkerLost(Exception):
-    """The worker itself went away, which says nothing about its job."""
-
-
-Result = bytes | TilefarmError | WorkerLost
-
-
-def single(job: Job) -> Task[Any]:
-    return (yield job)
+    def __post_init__(self) -> None:
+        self.card = self.device.card if self.device else None
+        self.name = self.device.name if self.device else "a compiler"
 
 
 class Farm(ABC):
+    probe: Callable[..., Any] = staticmethod(jobs.probe)
+    examine: Callable[..., Any] = staticmethod(vitals.examine)
+    check_seconds = 60.0  # for a health check
+    recheck_seconds = 30.0  # between those of a device that has left the pool
+
     def __init__(self) -> None:
         self.slots: list[Slot] = []
         self.problems: list[str] = []  # why some devices cannot be used
+        self.refused: list[str] = []  # those of them that leave out a whole node
+        self.patience = 0.0  # seconds for which jobs wait when their card has no device
+        # Told of each change: what changed, the kind of `store.Event`, and a message.
+        self.report: Callable[[str, str, str], None] = lambda *_: None
+        self._packer = parcels.Packer(self._share)
+        self._schedule = Schedule(self)
 
     def __enter__(self) -> Self:
         return self
@@ -85,18 +71,30 @@ class Farm(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _submit(self, slot: Slot, job: bytes, seconds: float) -> None: ...
+    def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None: ...
 
     @abstractmethod
-    def _next_result(self) -> tuple[Slot, Result]:
-        """Wait until some submitted job ends."""
+    def results(self, seconds: float) -> list[tuple[Slot, Result]]:
+        """Of the submitted jobs that have ended. If none has, wait about this long for one."""
 
-    def _usable(self, host: str, probed: Result) -> list[DeviceInfo]:
+    def expect(self, devices: Sequence[DeviceInfo]) -> None:  # noqa: B027
+        """Where devices can come back, `discover` will list these cards even if they are away."""
+
+    def _share(self, data: bytes) -> Callable[[], bytes]:
+        """A call that gives a worker the data."""
+        return partial(bytes, data)
+
+    @property
+    def devices(self) -> list[DeviceInfo]:
+        return [slot.device for slot in self.slots if slot.device]
+
+    def capacity(self, card: str | None) -> int:
+        """How many usable devices a card has. None counts the compilers."""
+        return sum(slot.usable for slot in self.slots if slot.card == card)
+
+    def _usable(self, host: str, probed: Any) -> list[DeviceInfo]:
         """The devices in the result of a probe that kernels can be compiled for."""
-        if not isinstance(probed, bytes):
-            self.problems.append(f"{host}: cannot look for devices: {probed}")
-            return []
-        devices, reasons = pickle.loads(probed)
+        devices, reasons = probed
         self.problems += [f"{host}: no {kind} device: {why}" for kind, why in reasons.items()]
         unknown = [device for device in devices if device.target.name not in targets.NAMES]
         self.problems += [
@@ -107,49 +105,14 @@ class Farm(ABC):
     def call(self, job: Job) -> Any:
         return self.run([single(job)])[0]
 
-    def run(self, tasks: Iterable[Task[T]]) -> list[T]:
-        """Run the tasks side by side, and return their results. An error in one ends them all."""
-        results: dict[Task[T], Any] = dict.fromkeys(tasks)
-        queue: deque[_Waiting] = deque()
-        running: dict[Slot, _Waiting] = {}
+    def run(
+        self, tasks: Iterable[Task[T]], more: Callable[[], Task[None] | None] = lambda: None
+    ) -> list[T]:
+        """Run the tasks side by side, and return their results. An error in one ends them all.
 
-        def advance(task: Task[T], step: Callable[[], Job]) -> None:
-            try:
-                queue.append(_Waiting(task, step()))
-            except StopIteration as end:
-                results[task] = end.value
-
-        for task in list(results):
-            advance(task, task.__next__)
-        while queue or running:
-            self._assign(queue, running)
-            slot, result = self._next_result()
-            waiting = running.pop(slot)
-            task = waiting.task
-            if isinstance(result, bytes):
-                advance(task, partial(task.send, pickle.loads(result)))
-            elif not isinstance(result, WorkerLost):
-                advance(task, partial(task.throw, result))
-            elif waiting.losses + 1 < ATTEMPTS:
-                queue.appendleft(_Waiting(task, waiting.job, waiting.losses + 1))
-            else:
-                advance(task, partial(task.throw, JobFailed(f"{ATTEMPTS} workers died: {result}")))
-        return list(results.values())
-
-    def _assign(self, queue: deque[_Waiting], running: dict[Slot, _Waiting]) -> None:
-        for waiting in list(queue):
-            able = [slot for slot in self.slots if slot.serves(waiting.job)]
-            if not able:
-                raise TilefarmError(f"no worker is left for {waiting.job.card or 'compiling'}")
-            if slot := next((slot for slot in able if slot not in running), None):
-                queue.remove(waiting)
-                running[slot], call = waiting, waiting.job.call
-                call = partial(call, info=slot.device) if slot.device else call
-                self._submit(slot, pickle.dumps(call), waiting.job.seconds)
-
-
-def probe_job(kinds: Sequence[str]) -> bytes:
-    return pickle.dumps(partial(jobs.probe, kinds))
+        `more` is asked for a further task whenever all of them wait, and when none is left.
+        """
+        return self._schedule.run(tasks, more)
 
 
 class LocalFarm(Farm):
@@ -157,22 +120,30 @@ class LocalFarm(Farm):
 
     def __init__(self) -> None:
         super().__init__()
-        self.slots.append(Slot(None, Worker(None)))
-        self._submitted: deque[tuple[Slot, bytes, float]] = deque()
+        self.slots.append(Slot(None, Worker(None), ready=True))
+        self._submitted: deque[tuple[Slot, parcels.Parcel, float]] = deque()
 
     def discover(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
-        probed = self.slots[0].worker.run(probe_job(kinds), PROBE_SECONDS)
+        try:
+            probed = self.call(Job(partial(self.probe, kinds), PROBE_SECONDS))
+        except TilefarmError as error:
+            self.problems.append(f"this machine: cannot look for devices: {error}")
+            return []
+        known = self.devices
         devices = self._usable("this machine", probed)
-        self.slots[1:] = [Slot(device, Worker(device.identity)) for device in devices]
+        self.slots += [Slot(each, Worker(each.identity)) for each in devices if each not in known]
         return devices
 
     def close(self) -> None:
         for slot in self.slots:
             slot.worker.close()
 
-    def _submit(self, slot: Slot, job: bytes, seconds: float) -> None:
-        self._submitted.append((slot, job, seconds))
+    def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None:
+        self._submitted.append((slot, self._packer.pack(call), seconds))
 
-    def _next_result(self) -> tuple[Slot, Result]:
-        slot, job, seconds = self._submitted.popleft()
-        return slot, slot.worker.run(job, seconds)
+    def results(self, seconds: float) -> list[tuple[Slot, Result]]:
+        if not self._submitted:
+            time.sleep(seconds)
+            return []
+        slot, (job, large), allowed = self._submitted.popleft()
+        return [(slot, slot.worker.run(job, allowed, large))]

@@ -1,7 +1,7 @@
 """The fastest of many noisy times is partly luck. So finalists meet the baseline again."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilefarm.codegen.space import key_of
 from tilefarm.results.store import Final, Trial
@@ -11,9 +11,28 @@ FINALISTS = 6
 TIE = 1.03  # However noisy the times, a finalist this much slower than the fastest is not tied.
 
 
-def finalists(trials: Sequence[Trial]) -> list[Trial]:
+def binary_of(trial: Trial) -> str:
+    return str(trial.conditions.get("binary", trial.kernel))
+
+
+def finalists(trials: Sequence[Trial], drift_after: Callable[[Trial], float]) -> list[Trial]:
+    """The fastest distinct binaries, each under the first of its configs in sorted order.
+
+    A trial lies between two timings of its device's drift, and either may be the one that held.
+    So the rankings by both, and by the bare time, take turns.
+    """
     timed = [t for t in trials if t.time_us is not None and not t.baseline]
-    return sorted(timed, key=lambda trial: trial.time_us or 0)[:FINALISTS]
+    measures: list[Callable[[Trial], float]] = [
+        lambda trial: trial.adjusted_us or 0,
+        lambda trial: (trial.time_us or 0) / drift_after(trial),
+        lambda trial: trial.time_us or 0,
+    ]
+    rankings = zip(*(sorted(timed, key=measure) for measure in measures), strict=True)
+    leading = list(dict.fromkeys(binary_of(t) for rank in rankings for t in rank))[:FINALISTS]
+    return [
+        min((t for t in timed if binary_of(t) == binary), key=lambda trial: key_of(trial.config))
+        for binary in leading
+    ]
 
 
 def decide(

@@ -2,8 +2,8 @@
 
 import fnmatch
 import importlib.metadata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from functools import cached_property, partial
 
 import tilefarm
@@ -11,8 +11,10 @@ from tilefarm.codegen import codec, generators, targets
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.iree import calls, tools
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program, Site
-from tilefarm.codegen.space import Family, Space
+from tilefarm.codegen.space import Config, Family, Space, key_of
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError, TilefarmError
 from tilefarm.tuner import flag_sets, sizes, source
@@ -20,41 +22,59 @@ from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.flag_sets import Contest
 from tilefarm.tuner.progress import duration
 from tilefarm.tuner.source import Source
+from tilefarm.tuner.study import EMULATOR, Study
 from tilefarm.tuner.sweep_file import SweepFile, suggest
 from tilefarm.tuner.whole import Runner, Subject
 from tilefarm.workers import case
 from tilefarm.workers.device import KINDS, DeviceInfo
 from tilefarm.workers.jobs import Problem
 
-EMULATOR = "emulator"  # The card of a target that has no device.
 
-
-@dataclass
-class Study:
+@dataclass(kw_only=True, eq=False)
+class DispatchStudy(Study):
     program: Program
     site: Site
-    card: str
-    problem: Problem
-    space: Space
     families: list[Family]  # before the sweep's `space` chose among them
-    sizes: list[str] = field(default_factory=list)
-    weight: float = 0.0
 
-    @property
-    def timed(self) -> bool:
-        return self.card != EMULATOR
-
-    @property
-    def title(self) -> str:
-        size = "" if self.sizes == ["static"] else f" {'; '.join(self.sizes)}"
-        return f"{self.site.name}{size} on {self.program.target.name}"
+    @cached_property
+    def _built(self) -> list[object]:
+        versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
+        return [self.site.source, self.program.flags, self.program.iree_version, *versions]
 
     @cached_property
     def key(self) -> str:
-        """A stored trial is reused only while all of this stays the same."""
-        versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
-        built = [self.site.source, self.program.flags, self.program.iree_version, *versions]
-        return codec.fingerprint([self.problem, self.card, built])
+        return codec.fingerprint([self.problem, self.card, self._built])
+
+    @property
+    def group(self) -> Hashable:
+        return self.name, self.program.flags, self.card
+
+    @property
+    def origin(self) -> Program:
+        return self.program
+
+    @property
+    def needs_oracle(self) -> bool:
+        return bool(self.problem.dispatch.opaque_outputs)
+
+    def generator(self, config: Config) -> str:
+        return generators.name_of(config)
+
+    def builder(self, config: Config) -> Callable[[], Kernel]:
+        return generators.builder(self.site, self.program, config)
+
+    @cached_property
+    def _content(self) -> str:
+        return codec.fingerprint([self.site.dispatch, self.target, self._built])
+
+    def built_from(self, config: Config) -> str:
+        return codec.fingerprint([self._content, key_of(config)])
+
+    def prebuilt(self, config: Config) -> Kernel | None:
+        return None if config else self.site.baseline
+
+    def demand(self) -> tuple[float, float, str]:
+        return astuple(peaks.demand(self.problem.dispatch, self.problem.launch, self.target))
 
 
 @dataclass
@@ -138,7 +158,7 @@ def _import(
     file: SweepFile, loaded: Source, target: Target, flags: Sequence[str], local: Farm
 ) -> Program:
     sweep = file.sweep
-    read = partial(calls.extract, loaded.mlir, str(file.resolve(sweep.input)), sweep.function)
+    read = partial(calls.extract, loaded.mlir, str(file.resolve(str(sweep.input))), sweep.function)
     program: Program = local.call(
         Job(partial(read, target, [*sweep.flags, *flags]), tools.COMPILE_SECONDS)
     )
@@ -213,14 +233,25 @@ def _studies(plan: Plan, program: Program, site: Site, card: str) -> list[Study]
             except InputError as error:
                 raise plan.file.error(("space", str(error).split()[0]), str(error)) from None
             problem = Problem(dispatch, launch, cold, tolerance)
-            studies[launch] = Study(program, site, card, problem, space, families)
+            studies[launch] = DispatchStudy(
+                name=site.name,
+                target=target,
+                card=card,
+                problem=problem,
+                space=space,
+                launches=len(site.calls),
+                program=program,
+                site=site,
+                families=families,
+            )
         studies[launch].sizes.append(size.label)
         studies[launch].weight += size.weight
     return list(studies.values())
 
 
 def _check_space(plan: Plan) -> None:
-    families = [family for study in plan.studies for family in study.families]
+    studies = (study for study in plan.studies if isinstance(study, DispatchStudy))
+    families = [family for study in studies for family in study.families]
     known = {"template", *(name for family in families for name in family.choices())}
     for name, values in plan.file.sweep.space.items() if families else ():
         if name not in known:

@@ -1,6 +1,9 @@
 """A sweep's progress, on standard error: live bars on a terminal, and plain lines in a log."""
 
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import rich.progress
@@ -10,19 +13,40 @@ from rich.table import Column
 from tilefarm.results.store import Trial
 
 LINE_EVERY = 10  # trials, in a log, when none is a new best
+REDRAW_SECONDS = 0.2
 
 
 def duration(microseconds: float) -> str:
     return f"{microseconds / 1000:.2f} ms" if microseconds >= 1000 else f"{microseconds:.1f} us"
 
 
-def _standing(trials: Sequence[Trial]) -> str:
-    times = [trial.time_us for trial in trials if trial.time_us is not None]
-    baseline = next((trial.time_us for trial in trials if trial.baseline), None)
-    failed = sum(trial.status not in ("ok", "untimed") for trial in trials)
-    parts = [f"best {duration(min(times))}"] if times else ["untimed"] * (len(trials) > failed)
-    parts += [f"IREE {duration(baseline)}"] if baseline else []
-    return ", ".join(parts + [f"{failed} failed"] * bool(failed))
+@dataclass
+class _Standing:
+    bar: rich.progress.TaskID
+    title: str
+    limit: int | None
+    count: int = 0
+    failed: int = 0
+    best_us: float = math.inf
+    baseline: str = ""
+
+    def follow(self, trials: Sequence[Trial]) -> bool:
+        """Take in the trials that are new. True if one of them is the best so far."""
+        before = self.best_us
+        for trial in trials[self.count :]:
+            self.failed += trial.status not in ("ok", "untimed")
+            self.best_us = min(self.best_us, trial.time_us or math.inf)
+            if trial.baseline and trial.time_us:
+                whose = "IREE" if trial.generator == "iree" else "baseline"
+                self.baseline = f"{whose} {duration(trial.time_us)}"
+        self.count = len(trials)
+        return self.best_us < before
+
+    def __str__(self) -> str:
+        best = "untimed" * (self.count > self.failed)
+        best = f"best {duration(self.best_us)}" if self.best_us < math.inf else best
+        failed = f"{self.failed} failed" * bool(self.failed)
+        return ", ".join(part for part in (best, self.baseline, failed) if part)
 
 
 class Progress:
@@ -41,7 +65,8 @@ class Progress:
             transient=True,
             disable=not self._console.is_terminal,
         )
-        self._studies: dict[str, tuple[rich.progress.TaskID, str, int | None]] = {}
+        self._studies: dict[str, _Standing] = {}
+        self._drawn = 0.0
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -52,21 +77,25 @@ class Progress:
             self._bars.stop()
 
     def note(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True, emoji=False)
+        if not self._console.quiet:
+            self._console.print(text, soft_wrap=True, emoji=False)
 
     def add(self, key: str, title: str, limit: int | None, trials: Sequence[Trial]) -> None:
-        bar = self._bars.add_task(
-            title, total=limit, completed=len(trials), standing=_standing(trials)
-        )
-        self._studies[key] = (bar, title, limit)
+        bar = self._bars.add_task(title, total=limit, completed=len(trials), standing="")
+        standing = self._studies[key] = _Standing(bar, title, limit)
+        standing.follow(trials)
+        self._bars.update(bar, standing=standing)
         if trials:
             self.note(f"{title}: resuming after {len(trials)} trials")
 
     def update(self, key: str, trials: Sequence[Trial]) -> None:
-        bar, title, limit = self._studies[key]
-        self._bars.update(bar, completed=len(trials), standing=_standing(trials), refresh=True)
-        times = [trial.time_us for trial in trials if trial.time_us is not None]
-        improved = bool(times) and trials[-1].time_us == min(times)
-        if not self._console.is_terminal and (improved or len(trials) % LINE_EVERY == 0):
-            count = f"{len(trials)}/{limit}" if limit else len(trials)
-            self.note(f"[{count}] {title}: {_standing(trials)}")
+        """`trials` are the study's so far: those of the last call, and more."""
+        standing = self._studies[key]
+        improved = standing.follow(trials)
+        if self._console.is_terminal:
+            due = time.monotonic() > self._drawn + REDRAW_SECONDS
+            self._drawn = time.monotonic() if due else self._drawn
+            self._bars.update(standing.bar, completed=len(trials), refresh=due)
+        elif improved or len(trials) % LINE_EVERY == 0:
+            count = f"{len(trials)}/{standing.limit}" if standing.limit else len(trials)
+            self.note(f"[{count}] {standing.title}: {standing}")

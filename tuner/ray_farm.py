@@ -1,27 +1,57 @@
-"""A farm whose workers are Ray actors, each pinned to its node."""
+"""A farm whose workers are Ray actors, each pinned to its node. Nodes may come and go."""
 
 import contextlib
 import os
-from collections.abc import Sequence
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tilefarm.errors import TilefarmError
 from tilefarm.tuner import cluster
-from tilefarm.tuner.farm import PROBE_SECONDS, Farm, LocalFarm, Result, Slot, WorkerLost, probe_job
+from tilefarm.tuner.farm import PROBE_SECONDS, Farm, LocalFarm, Result, Slot
+from tilefarm.workers import software
+from tilefarm.workers.child import START_SECONDS, WorkerLost
 from tilefarm.workers.device import KINDS, DeviceInfo
 from tilefarm.workers.worker import Worker
 
 MOST_COMPILERS = 16  # on one node
+TEND_SECONDS = 1.0
+PROBES = 3  # of a node, if its worker is lost
+
+
+@dataclass
+class _Node:
+    host: str
+    cores: int
+    devices: list[DeviceInfo] = field(default_factory=list)
+    probes: int = 0
+
+
+@dataclass
+class _Call:
+    slot: Slot
+    heard: float  # when its worker last gave a sign of life
+    ping: Any = None
 
 
 class RayFarm(Farm):
     """With no address, Ray starts inside this process once there is a job for it."""
 
+    silence_seconds = 60.0  # A busy worker that answers no ping for this long is lost.
+
     def __init__(self, address: str | None = None) -> None:
         super().__init__()
         self._address, self._ray = address, None
         self._stack = contextlib.ExitStack()
-        self._pending: dict[Any, Slot] = {}
+        self._calls: dict[Any, _Call] = {}
+        self._nodes: dict[str, _Node] = {}
+        self._scouts: dict[Slot, bool] = {}  # one for each new node: whether it has been greeted
+        self._kinds: Sequence[str] = ()
+        self._expected: Sequence[DeviceInfo] = ()
+        self._tended = 0.0
 
     def _connected(self) -> Any:
         if self._ray is None:
@@ -31,56 +61,166 @@ class RayFarm(Farm):
             self._ray = ray
         return self._ray
 
-    def discover(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
-        if self._address is None:
-            with LocalFarm() as local:
-                self._add("", len(os.sched_getaffinity(0)), local.discover(kinds))
-                self.problems += local.problems
-        else:
-            self._probe_nodes(kinds)
-        return [slot.device for slot in self.slots if slot.device]
-
-    def _probe_nodes(self, kinds: Sequence[str]) -> None:
-        nodes = {node["NodeID"]: node for node in self._connected().nodes() if node["Alive"]}
-        for node_id in nodes:
-            self._submit(Slot(None, node=node_id), probe_job(kinds), PROBE_SECONDS)
-        while self._pending:
-            slot, result = self._next_result()
-            self._dismiss(slot)
-            node = nodes[slot.node]
-            devices = self._usable(node["NodeManagerHostname"], result)
-            if isinstance(result, bytes):
-                self._add(slot.node, int(node["Resources"].get("CPU", 0)), devices)
-        if not self.slots:
-            raise TilefarmError("\n".join(["no node of the cluster can work:", *self.problems]))
-
-    def _add(self, node: str, cores: int, devices: list[DeviceInfo]) -> None:
-        taken = {slot.device.name for slot in self.slots if slot.device}  # Nodes may share a host.
-        self.slots += [Slot(None, node=node) for _ in range(min(max(cores, 1), MOST_COMPILERS))]
-        self.slots += [Slot(device, node=node) for device in devices if device.name not in taken]
-
-    def _submit(self, slot: Slot, job: bytes, seconds: float) -> None:
+    def _share(self, data: bytes) -> Callable[[], bytes]:
         ray = self._connected()
+        return partial(ray.get, ray.put(data))  # Ray keeps a copy on each node that fetched it.
+
+    def expect(self, devices: Sequence[DeviceInfo]) -> None:
+        self._expected = devices if self._address else ()
+
+    def discover(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
+        self._kinds = kinds
+        if self._address:
+            self._tend()
+            while self._scouts:
+                self.results(TEND_SECONDS)
+            if not self.slots:
+                raise TilefarmError("\n".join(["no node of the cluster can work:", *self.problems]))
+        elif not self._nodes:
+            with LocalFarm() as local:
+                local.probe = self.probe
+                self._nodes[""] = _Node("this machine", len(os.sched_getaffinity(0)))
+                self._admit("", local.discover(kinds))
+                self.problems += local.problems
+        cards = {device.card for device in self.devices}
+        away = [d for d in self._expected if d.card not in cards and d.target.kind in kinds]
+        return self.devices + away
+
+    def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None:
+        heard = time.monotonic()
         if slot.worker is None:
             # The machine's locks share out its devices and cores, so the actor claims none.
-            node = slot.node or ray.get_runtime_context().get_node_id()
-            pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-            actor = ray.remote(num_cpus=0, scheduling_strategy=pinned)(Worker)
+            actor = self._pinned(slot.node, Worker, max_concurrency=2)
             slot.worker = actor.remote(slot.device and slot.device.identity)
-        self._pending[slot.worker.run.remote(job, seconds)] = slot
+            heard += START_SECONDS
+        job, large = self._packer.pack(call)
+        self._calls[slot.worker.run.remote(job, seconds, large)] = _Call(slot, heard)
 
-    def _next_result(self) -> tuple[Slot, Result]:
+    def _pinned(self, node: str, code: Any, **options: object) -> Any:
         ray = self._connected()
-        (done,), _ = ray.wait(list(self._pending))
-        slot = self._pending.pop(done)
+        node = node or ray.get_runtime_context().get_node_id()
+        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        return ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(code)
+
+    def results(self, seconds: float) -> list[tuple[Slot, Result]]:
+        ray, ended = self._connected(), []
+        if time.monotonic() > self._tended + TEND_SECONDS:
+            ended = self._tend()
+        if not self._calls:
+            time.sleep(0 if ended else seconds)
+        elif not ended:
+            calls = list(self._calls)
+            done, rest = ray.wait(calls, timeout=seconds)
+            if done and rest:
+                done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+            ended = [self._collect(each) for each in done]
+        mine = [(slot, result) for slot, result in ended if slot not in self._scouts]
+        for slot, result in ended:
+            if slot in self._scouts:
+                self._scouted(slot, result)
+        return mine
+
+    def _collect(self, done: Any) -> tuple[Slot, Result]:
+        ray = self._connected()
         try:
-            return slot, ray.get(done)
+            result = ray.get(done)
         except ray.exceptions.RayError as error:
-            self._dismiss(slot)
-            alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} | {""}
-            if slot.node not in alive and slot in self.slots:
+            self._follow_nodes()
+            return self._lose(done, str(error).strip().splitlines()[-1])
+        return self._calls.pop(done).slot, result
+
+    def _lose(self, pending: Any, why: str) -> tuple[Slot, Result]:
+        slot = self._calls.pop(pending).slot
+        self._dismiss(slot)
+        return slot, WorkerLost(why)
+
+    def _tend(self) -> list[tuple[Slot, Result]]:
+        """Follow the cluster's nodes, and give up on calls that will never be answered."""
+        ray, lost = self._connected(), []
+        self._follow_nodes()
+        now = self._tended = time.monotonic()
+        for pending, call in list(self._calls.items()):
+            if call.slot.node not in self._nodes:
+                lost.append(self._lose(pending, "its node left the cluster"))
+            elif call.ping is None:
+                if now > call.heard + self.silence_seconds / 4:
+                    call.heard = now
+                    call.ping = call.slot.worker.ping.remote() if call.slot.worker else pending
+            elif ray.wait([call.ping], timeout=0)[0]:
+                call.heard, call.ping = now, None
+            elif now > call.heard + self.silence_seconds:
+                lost.append(self._lose(pending, f"it was silent for {self.silence_seconds:g} s"))
+        return lost
+
+    def _follow_nodes(self) -> None:
+        if not self._address:
+            return
+        alive = {node["NodeID"]: node for node in self._connected().nodes() if node["Alive"]}
+        for key in self._nodes.keys() - alive.keys():
+            host = self._nodes.pop(key).host
+            for slot in [slot for slot in self.slots if slot.node == key]:
                 self.slots.remove(slot)
-            return slot, WorkerLost(str(error).strip().splitlines()[-1])
+                if slot.device:
+                    self.report(slot.name, "left", f"{host} left the cluster")
+            self._fill()
+        for key in alive.keys() - self._nodes.keys():
+            node = alive[key]
+            cores = int(node["Resources"].get("CPU", 0))
+            self._nodes[key] = _Node(node["NodeManagerHostname"], cores)
+            self._greet(Slot(None, node=key))
+
+    def _greet(self, scout: Slot) -> None:
+        """Ask a node what it has installed, in a way that needs none of it."""
+
+        def versions() -> bytes | str:  # Ray sends a nested function's code, and not its name.
+            try:
+                from tilefarm.workers import software
+
+                return pickle.dumps(software.versions())
+            except ImportError as error:
+                return f"tilefarm is missing, older or incomplete there: {error}"
+
+        self._scouts[scout] = False
+        self._nodes[scout.node].probes += 1
+        pending = self._pinned(scout.node, versions, max_retries=0).remote()
+        self._calls[pending] = _Call(scout, time.monotonic() + START_SECONDS)
+
+    def _scouted(self, scout: Slot, result: Result | str) -> None:
+        greeted, node = self._scouts.pop(scout), self._nodes.get(scout.node)
+        self._dismiss(scout)
+        if node is None:
+            return
+        if isinstance(result, WorkerLost) and node.probes < PROBES:
+            self._greet(scout)
+        elif not isinstance(result, bytes):
+            self._refuse(node, str(result))
+        elif greeted:
+            self._admit(scout.node, self._usable(node.host, pickle.loads(result)))
+        elif differences := software.lacking(pickle.loads(result)):
+            self._refuse(node, differences)
+        else:
+            self._scouts[scout] = True
+            self.submit(scout, partial(self.probe, self._kinds), PROBE_SECONDS)
+
+    def _refuse(self, node: _Node, why: str) -> None:
+        self.problems.append(f"{node.host} is left out: {why}")
+        self.refused.append(self.problems[-1])
+        self.report(node.host, "refused", f"left out: {why}")
+
+    def _admit(self, key: str, devices: list[DeviceInfo]) -> None:
+        node = self._nodes[key]
+        node.devices = devices
+        self.slots += [Slot(None, node=key) for _ in range(min(node.cores or 1, MOST_COMPILERS))]
+        self._fill()
+
+    def _fill(self) -> None:
+        """Give each device one slot. Nodes may share a host, and so may a dead node's successor."""
+        taken = {slot.name for slot in self.slots}
+        for key, node in self._nodes.items():
+            for device in (each for each in node.devices if each.name not in taken):
+                taken.add(device.name)
+                self.slots.append(Slot(device, node=key))
+                self.report(device.name, "joined", f"{device.card} joined")
 
     def _dismiss(self, slot: Slot) -> None:
         if slot.worker is not None:
@@ -89,7 +229,7 @@ class RayFarm(Farm):
 
     def close(self) -> None:
         with self._stack:
-            for slot in self.slots:
+            for slot in [*self.slots, *self._scouts]:
                 self._dismiss(slot)
 
 

@@ -1,38 +1,46 @@
 """Puts the tuner's objects into a store, which knows only JSON and bytes, and gets them back."""
 
-from dataclasses import astuple
+from typing import TYPE_CHECKING
 
 from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError
 from tilefarm.results import store as rows
 from tilefarm.results.store import Store
 from tilefarm.tuner.flag_sets import Contest
-from tilefarm.tuner.plan import Plan
 from tilefarm.tuner.whole import Subject
+from tilefarm.workers import software
+from tilefarm.workers.device import DeviceInfo
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.plan import Plan
 
 
 def put(store: Store, value: object) -> str:
     return store.put_blob(codec.dumps(value).encode())
 
 
-def put_plan(store: Store, plan: Plan) -> None:
+def put_plan(store: Store, plan: "Plan") -> None:
     sweep = plan.file.sweep
     resolved = sweep.model_dump()
     if sweep.search.sampler is not None and not isinstance(sweep.search.sampler, str):
         resolved["search"]["sampler"] = type(sweep.search.sampler).__name__
     with store.transaction():
-        programs = {pair: put(store, program) for pair, program in plan.programs.items()}
+        origins = [*plan.programs.values(), *(study.origin for study in plan.studies)]
+        blobs = {key: put(store, each) for key, each in {id(o): o for o in origins}.items()}
+        programs = {pair: blobs[id(program)] for pair, program in plan.programs.items()}
         for study in plan.studies:
-            target, cache = study.program.target.name, "cold" if study.problem.cold else "warm"
-            named = (study.key, study.site.name, study.sizes, target, study.card, cache)
-            program, problem = programs[target, study.card], study.problem
-            demand = astuple(peaks.demand(problem.dispatch, problem.launch, study.program.target))
-            store.put(rows.Study(*named, study.weight, program, study.space.values(), *demand))
+            cache, origin = "cold" if study.problem.cold else "warm", blobs[id(study.origin)]
+            named = (study.key, study.name, study.sizes, study.target.name, study.card, cache)
+            space = study.space.values()
+            store.put(
+                rows.Study(*named, study.weight, origin, space, *study.demand(), study.launches)
+            )
         store.put_fact("sweep", resolved)
-        store.put_fact("subject", [put(store, plan.subject)])
+        store.put_fact("file", [str(plan.file.resolve("").absolute())])
+        store.put_fact("versions", software.versions())
+        store.put_fact("subject", [put(store, plan.subject)] if plan.subject else [])
         store.put_fact("flag_sets", {key: codec.dumps(each) for key, each in plan.contests.items()})
         store.put_fact("programs", [[*pair, digest] for pair, digest in programs.items()])
         store.put_fact("studies", [study.key for study in plan.studies])
@@ -57,3 +65,14 @@ def kernel(store: Store, trial: rows.Trial) -> Kernel:
     if trial.kernel is None:
         raise InputError(f"trial {trial.trial} has no kernel: {trial.status}: {trial.message}")
     return codec.loads(Kernel, store.blob(trial.kernel))
+
+
+def put_device(store: Store, device: DeviceInfo) -> None:
+    described = {"target": device.target.name, "card": device.card, "host": device.host}
+    described |= {"driver": device.driver, "info": codec.dumps(device)}
+    store.put_fact("devices", {**store.fact("devices", {}), device.name: described})
+
+
+def devices(store: Store) -> list[DeviceInfo]:
+    """Every device that the run has had."""
+    return [codec.loads(DeviceInfo, each["info"]) for each in store.fact("devices", {}).values()]

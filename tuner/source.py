@@ -70,7 +70,7 @@ def mlir_of(path: Path, shapes: Shapes | None, local: Farm) -> bytes:
 
 
 def load(file: SweepFile, local: Farm) -> Source:
-    given = file.sweep.input
+    given = str(file.sweep.input)
     try:
         path = locate(given, file.resolve(given))
         data = mlir_of(path, None, local)

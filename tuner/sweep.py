@@ -1,9 +1,9 @@
 """The schema of a sweep."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tilefarm.codegen import targets
 from tilefarm.errors import InputError
@@ -79,6 +79,9 @@ class Budget(Section):
     trials: int | None = Field(default=None, ge=1)
     time: Duration | None = None
     timeout: Duration = 60.0
+    stall: int | None = Field(default=None, ge=1)  # trials without a gain
+    roofline: float | None = Field(default=None, gt=0, le=1)  # a share of it
+    wait: Duration = 300.0  # for a device, when a card has none left
 
 
 class Search(Section):
@@ -97,7 +100,9 @@ class Tolerance(Section):
 
 class Sweep(Section):
     name: Annotated[str, AfterValidator(_folder_name)] | None = None
-    input: str
+    input: str | None = None
+    recorded: str | None = None
+    history: Several[str] = []
     function: str | None = None
     inputs: dict[Dimension, Input] = {}
     sizes: Several[dict[str, Number]] = []
@@ -112,3 +117,9 @@ class Sweep(Section):
     search: Search = Search()
     timing: Timing = Timing()
     tolerance: Tolerance | None = None
+
+    @model_validator(mode="after")
+    def _one_subject(self) -> Self:
+        if (self.input is None) == (self.recorded is None):
+            raise ValueError("input: this key is required, unless `recorded` takes its place")
+        return self

@@ -32,7 +32,10 @@ class SweepFile:
 
     @property
     def name(self) -> str:
-        return self.sweep.name or (self.path or Path(self.sweep.input)).stem
+        return (
+            self.sweep.name
+            or (self.path or Path(str(self.sweep.input or self.sweep.recorded))).stem
+        )
 
     def error(self, place: Place, message: str) -> InputError:
         return InputError(_located(self.path, self.lines, place, message))

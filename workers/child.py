@@ -5,6 +5,7 @@ LLVM aborts on some inputs, a faulting kernel ruins its CUDA context, and some k
 
 import contextlib
 import ctypes
+import functools
 import os
 import pickle
 import resource
@@ -12,26 +13,37 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
 from tilefarm.errors import TilefarmError
+from tilefarm.workers import parcels
 
 START_SECONDS = 120
 MESSAGE_BYTES = 1500
+GLANCE_SECONDS = 1.0
 PR_SET_PDEATHSIG = 1
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP)
 
 _parent: Connection | None = None
+_retiring = False
 
 
 class JobFailed(TilefarmError):
     """The job raised an unforeseen error, or its process died. The next job gets a new process."""
 
+    device = ""  # where it happened, as the farm knows it
+
 
 class JobTimeout(JobFailed):
     """The job missed its deadline."""
+
+
+class WorkerLost(Exception):
+    """The worker was killed or stopped from outside, which says nothing about its job."""
 
 
 def allow(seconds: float) -> None:
@@ -40,16 +52,23 @@ def allow(seconds: float) -> None:
         _parent.send(("allow", seconds))
 
 
+def retire() -> None:
+    """Called by a job: the next job gets a new process."""
+    global _retiring
+    _retiring = True
+
+
 class Child:
     """Starts with its first job."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, job: bytes, seconds: float) -> bytes:
+    def run(self, job: bytes, seconds: float, large: parcels.Large | None = None) -> bytes:
         """Call a pickled callable, and return its pickled result.
 
-        A TilefarmError that the job raises is raised here. Anything else becomes JobFailed.
+        A TilefarmError that the job raises is raised here. Anything else becomes JobFailed, or
+        WorkerLost.
         """
         try:
             if self._process is None or self._process.poll() is not None:
@@ -57,17 +76,20 @@ class Child:
             self._log.truncate(0)
             self._pipe.send((job, seconds))
             kind, value = self._receive(START_SECONDS)
+            while kind == "fetch" and large:
+                self._pipe.send_bytes(large[value]())
+                kind, value = self._receive(START_SECONDS)
             while kind == "allow":
                 kind, value = self._receive(value)
         except (EOFError, ConnectionError):
-            raise JobFailed(self._obituary()) from None
+            raise self._obituary() from None
         except BaseException:
             self.close()
             raise
-        if kind == "done":
-            return bytes(value)
-        if isinstance(value, JobFailed):
+        if kind == "last" or isinstance(value, JobFailed):
             self.close()
+        if kind != "raised":
+            return bytes(value)
         raise value
 
     def close(self) -> None:
@@ -98,18 +120,40 @@ class Child:
         theirs.close()
 
     def _receive(self, seconds: float) -> tuple[str, Any]:
-        if not self._pipe.poll(seconds):
-            raise JobTimeout(f"no answer within {seconds:g} s")
+        assert self._process is not None
+        until = time.monotonic() + seconds
+        while not self._pipe.poll(min(GLANCE_SECONDS, until - time.monotonic())):
+            if os.waitid(
+                os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+            ):
+                raise EOFError
+            if time.monotonic() >= until:
+                raise JobTimeout(f"no answer within {seconds:g} s")
         return self._pipe.recv()
 
-    def _obituary(self) -> str:
+    def _obituary(self) -> Exception:
         assert self._process is not None
-        status = self._process.wait()
+        ended = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert ended
         self._log.seek(0)
         said = self._log.read()[-MESSAGE_BYTES:].decode(errors="replace").strip()
         self.close()
-        how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-        return f"the process {how}" + (f": {said}" if said else "")
+        kind: type[Exception] = JobFailed
+        how = f"exited with {ended.si_status}"
+        if ended.si_code != os.CLD_EXITED:
+            sent = signal.Signals(ended.si_status)
+            how = (
+                f"{'was stopped by' if ended.si_code == os.CLD_STOPPED else 'died of'} {sent.name}"
+            )
+            kind = WorkerLost if sent in _FROM_OUTSIDE else kind
+        return kind(f"the process {how}" + (f": {said}" if said else ""))
+
+
+@functools.lru_cache(maxsize=parcels.KEPT)
+def _fetch(digest: str) -> bytes:
+    assert _parent
+    _parent.send(("fetch", digest))
+    return _parent.recv_bytes()
 
 
 def serve(descriptor: int) -> None:
@@ -117,14 +161,16 @@ def serve(descriptor: int) -> None:
     # A parent that is killed outright must not leave this process holding a device.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.set_inheritable(descriptor, False)
     _parent = Connection(descriptor)
     with contextlib.suppress(EOFError):
         while True:
             job, seconds = _parent.recv()
             try:
-                call = pickle.loads(job)  # The first job's imports are not on its clock.
+                call = parcels.unpack(job, _fetch)  # The first job's imports are not on its clock.
                 allow(seconds)
-                _parent.send(("done", pickle.dumps(call())))
+                result = pickle.dumps(call())
+                _parent.send(("last" if _retiring else "done", result))
             except TilefarmError as error:
                 _parent.send(("raised", error))
             except Exception:

@@ -41,7 +41,12 @@ def probe() -> list[DeviceInfo]:
     target = host_target()
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     card = f"{model[1].strip()} ({target.chip})" if model else target.chip
-    return [DeviceInfo(target, card, socket.gethostname(), 0, "cpu")]
+    return [DeviceInfo(target, card, socket.gethostname(), 0, "cpu", f"Linux {platform.release()}")]
+
+
+def conditions(info: DeviceInfo) -> dict[str, float | str]:
+    clocks = re.findall(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
+    return {"clock_mhz": max(map(float, clocks))} if clocks else {}
 
 
 class Memory:

@@ -1,8 +1,10 @@
 """NVIDIA devices, through cuda-python's driver API."""
 
+import functools
 import socket
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -11,6 +13,15 @@ from tilefarm.codegen import targets
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.workers.device import Device, DeviceInfo
 from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
+
+# The bits of NVML's reasons for lowering the clocks.
+_THROTTLES = {
+    4: "power cap",
+    8: "hardware slowdown",
+    32: "heat",
+    64: "overheating",
+    128: "power brake",
+}
 
 
 def _chip(device: Handle) -> str:
@@ -28,14 +39,42 @@ def _chip(device: Handle) -> str:
 
 def probe() -> list[DeviceInfo]:
     unwrap(cu.cuInit, 0)
-    found = []
+    found, version = [], unwrap(cu.cuDriverGetVersion)
+    driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
     for ordinal in range(unwrap(cu.cuDeviceGetCount)):
         device = unwrap(cu.cuDeviceGet, ordinal)
         card = unwrap(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         identity = f"GPU-{uuid.UUID(bytes=bytes(unwrap(cu.cuDeviceGetUuid, device).bytes))}"
         target = targets.Target("cuda", _chip(device))
-        found.append(DeviceInfo(target, card, socket.gethostname(), ordinal, identity))
+        found.append(DeviceInfo(target, card, socket.gethostname(), ordinal, identity, driver))
     return found
+
+
+@functools.cache
+def _monitor(identity: str) -> tuple[Any, int] | None:
+    """NVML and its handle of the device. Containers often have the driver without it."""
+    try:
+        from cuda.bindings import nvml
+
+        nvml.init_v2()
+        return nvml, nvml.device_get_handle_by_uuid(identity)
+    except Exception:  # A missing module, library or function each raises its own kind.
+        return None
+
+
+def conditions(info: DeviceInfo) -> dict[str, float | str]:
+    if not (found := _monitor(info.identity)):
+        return {}
+    nvml, handle = found
+    try:
+        reasons = nvml.device_get_current_clocks_event_reasons(handle)
+        return {
+            "clock_mhz": nvml.device_get_clock_info(handle, nvml.ClockType.SM),
+            "memory_mhz": nvml.device_get_clock_info(handle, nvml.ClockType.MEM),
+            "throttled": ", ".join(name for bit, name in _THROTTLES.items() if reasons & bit),
+        }
+    except nvml.NvmlError:  # Not every card, or slice of one, tells.
+        return {}
 
 
 class Cuda(Driver):

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 import numpy as np
@@ -30,6 +30,7 @@ class DeviceInfo:
     host: str
     ordinal: int  # among the devices that the probe saw
     identity: str  # the same for this piece of hardware in every process of its host
+    driver: str = field(default="", compare=False)  # its version
 
     @property
     def name(self) -> str:
@@ -60,13 +61,18 @@ class Loaded(ABC):
 
 
 class Device(ABC):
-    """Lives in a child process of its own. Its module also has `probe()` and `connect(info)`."""
+    """Lives in a child process of its own. Its module also has `probe()` and `connect(info)`, and
+    `conditions(info)`, which gives those of `clock_mhz`, `memory_mhz` and `throttled` that it can.
+    """
 
     most_launches: int  # in one timed batch
 
     @abstractmethod
     def load(self, kernel: Kernel, case: Case) -> Loaded:
         """Kernels that are loaded for the same case share its memory."""
+
+    def check_health(self) -> None:  # noqa: B027
+        """Raise DeviceError unless the device still works."""
 
 
 def module_for(kind: str) -> ModuleType:

@@ -149,6 +149,16 @@ class Gpu(Device):
     def load(self, kernel: Kernel, case: Case) -> Loaded:
         return GpuKernel(self, kernel, self._memory(case))
 
+    def check_health(self) -> None:
+        sent, back = np.arange(4096, dtype=np.uint32), np.zeros(4096, np.uint32)
+        block = self.driver.allocate(sent.nbytes)
+        self.driver.upload(block, sent)
+        self.driver.synchronize()
+        self.driver.download(back, block)
+        self.driver.free(block)
+        if not np.array_equal(sent, back):
+            raise DeviceError("its memory does not give back what was written")
+
     def time(self, launch: Callable[[], None], launches: int, cold: bool) -> float:
         """The stream is held while the host queues the work, so that no launch cost is timed.
 

@@ -1,7 +1,9 @@
 """AMD devices, through hip-python."""
 
+import contextlib
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from hip import hip
@@ -11,16 +13,32 @@ from tilefarm.codegen.targets import Target
 from tilefarm.workers.device import Device, DeviceInfo
 from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
 
 def probe() -> list[DeviceInfo]:
     unwrap(hip.hipInit, 0)
-    found = []
+    found, version = [], unwrap(hip.hipDriverGetVersion)
+    driver = f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
     for ordinal in range(unwrap(hip.hipGetDeviceCount)):
         properties = unwrap(hip.hipGetDeviceProperties, ordinal)
         chip = properties.gcnArchName.partition(":")[0]  # as in gfx942:sramecc+:xnack-
         identity = "pci-" + str(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
         card = properties.name or chip
-        found.append(DeviceInfo(Target("hip", chip), card, socket.gethostname(), ordinal, identity))
+        found.append(
+            DeviceInfo(Target("hip", chip), card, socket.gethostname(), ordinal, identity, driver)
+        )
+    return found
+
+
+def conditions(info: DeviceInfo) -> dict[str, float | str]:
+    """From the amdgpu driver's sensors, which do not give the reasons for throttling."""
+    sensors = PCI_DEVICES / info.identity.removeprefix("pci-").lower() / "hwmon"
+    found: dict[str, float | str] = {}
+    for name, file in (("clock_mhz", "freq1_input"), ("memory_mhz", "freq2_input")):
+        with contextlib.suppress(OSError, ValueError):
+            for path in sensors.glob(f"*/{file}"):
+                found[name] = int(path.read_text()) / 1e6
     return found
 
 

@@ -4,6 +4,7 @@ import functools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,8 @@ class Outcome:
     stopped_early: bool = False
     device: str = ""
     counters: dict[str, float] = field(default_factory=dict)
+    conditions: dict[str, Any] = field(default_factory=dict)  # of the device: see vitals.py
+    busy_s: float = 0.0
 
 
 def probe(kinds: Sequence[str] = KINDS) -> tuple[list[DeviceInfo], dict[str, str]]:

@@ -1,8 +1,8 @@
 """One place in the farm: a device, or a core that compiles. On a cluster it is a Ray actor."""
 
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import locks
-from tilefarm.workers.child import Child
+from tilefarm.workers import locks, parcels
+from tilefarm.workers.child import Child, WorkerLost
 
 
 class Worker:
@@ -10,13 +10,18 @@ class Worker:
         """`device` is the identity of the device that this worker times on, if any."""
         self._device, self._child = device, Child()
 
-    def run(self, job: bytes, seconds: float) -> bytes | TilefarmError:
+    def run(
+        self, job: bytes, seconds: float, large: parcels.Large | None = None
+    ) -> bytes | TilefarmError | WorkerLost:
         """The time spent waiting for the lock does not count toward `seconds`."""
         with locks.hold(self._device or "cpu", exclusive=self._device is not None):
             try:
-                return self._child.run(job, seconds)
-            except TilefarmError as error:
+                return self._child.run(job, seconds, large)
+            except (TilefarmError, WorkerLost) as error:
                 return error
+
+    def ping(self) -> None:
+        """Answers even while a job runs, unless this process or its node is frozen."""
 
     def close(self) -> None:
         self._child.close()

@@ -27,6 +27,7 @@ ARCH_NAME_OFFSET = 1160  # in hipDeviceProp_tR0600
 API = [  # method, argument types, CUDA name, HIP name
     ("nothing", "i", "cuInit", "hipInit"),
     ("count", "p", "cuDeviceGetCount", "hipGetDeviceCount"),
+    ("version", "p", "cuDriverGetVersion", "hipDriverGetVersion"),
     ("device", "pi", "cuDeviceGet", None),
     ("name", "pii", "cuDeviceGetName", None),
     ("uuid", "pi", "cuDeviceGetUuid", None),
@@ -103,6 +104,9 @@ class FakeGpu:
 
     def count(self, out):
         put(out, 1, ctypes.c_int)
+
+    def version(self, out):
+        put(out, 13000 if self.subgroup_size == 32 else 70151831, ctypes.c_int)
 
     def device(self, out, ordinal):
         put(out, ordinal, ctypes.c_int)

@@ -1,0 +1,75 @@
+"""Compiles each kernel once: across sizes and cards, and through a folder across runs."""
+
+import contextlib
+import os
+import tempfile
+import zlib
+from pathlib import Path
+
+import platformdirs
+
+from tilefarm.codegen import codec
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.space import Config
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner.study import Study
+from tilefarm.tuner.tasks import Job, NoDevice, Promise, Task
+from tilefarm.workers import software
+from tilefarm.workers.child import JobTimeout
+from tilefarm.workers.jobs import Outcome
+
+CACHE_BYTES = 2 << 30
+
+
+class Builds:
+    """The cache only saves time. A file of it that cannot be read or written is passed over."""
+
+    def __init__(self) -> None:
+        root = os.environ.get("TILEFARM_CACHE") or platformdirs.user_cache_dir("tilefarm")
+        self._folder = Path(root, "kernels")
+        self._software = codec.fingerprint(software.versions())[:12]
+        self._pending: dict[str, Promise[None]] = {}
+        self._failed: dict[str, Outcome] = {}
+
+    def kernel(self, study: Study, config: Config, seconds: float) -> Task[Kernel | Outcome]:
+        """The config's kernel, or why it has none."""
+        key = f"{self._software}-{study.built_from(config)}"
+        while key in self._pending:
+            yield from self._pending[key].wait()
+        if known := study.prebuilt(config) or self._failed.get(key) or self._read(key):
+            return known
+        self._pending[key] = Promise()
+        try:
+            kernel: Kernel = yield Job(study.builder(config), seconds)
+            self._write(key, kernel)
+            return kernel
+        except NoDevice:
+            raise
+        except TilefarmError as error:
+            status = "timeout" if isinstance(error, JobTimeout) else "compile_error"
+            return self._failed.setdefault(key, Outcome(status, f"while compiling: {error}"))
+        finally:
+            self._pending.pop(key).keep(None)
+
+    def _read(self, key: str) -> Kernel | None:
+        with contextlib.suppress(OSError, ValueError, zlib.error):
+            kernel = codec.loads(Kernel, zlib.decompress((self._folder / key).read_bytes()))
+            os.utime(self._folder / key)
+            return kernel
+        return None
+
+    def _write(self, key: str, kernel: Kernel) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+                file.write(zlib.compress(codec.dumps(kernel).encode(), 1))
+            Path(file.name).replace(self._folder / key)
+
+    def prune(self) -> None:
+        """Bring the cache within its size, by removing what was used longest ago."""
+        with contextlib.suppress(OSError):
+            files = [(entry.stat(), entry.path) for entry in os.scandir(self._folder)]
+            total = 0
+            for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+                if (total := total + status.st_size) > CACHE_BYTES:
+                    Path(path).unlink()

@@ -1,0 +1,192 @@
+"""One card's share of a sweep: baselines, then the search, then the finals."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native import peaks
+from tilefarm.codegen.space import Config
+from tilefarm.errors import TilefarmError
+from tilefarm.results import roofline
+from tilefarm.results.store import Trial
+from tilefarm.tuner import drift, finals, records
+from tilefarm.tuner.standing import Standing
+from tilefarm.tuner.tasks import Job, NoDevice, Promise, Task
+from tilefarm.tuner.trying import BASELINE_SECONDS, COMPILE_SECONDS, binary_of
+from tilefarm.workers import jobs
+from tilefarm.workers.jobs import Outcome
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.tuning import Tuning
+
+TURN = 8  # A worker keeps only a few studies' inputs, so studies take turns of several trials.
+AHEAD = 8  # Candidates that are compiled ahead of each device, at the most.
+
+
+class Lane:
+    def __init__(self, tuning: "Tuning", card: str, standings: Sequence[Standing]) -> None:
+        self.card, self.standings = card, standings
+        self.abandoned: NoDevice | None = None
+        self._tuning, self._store, self._trying = tuning, tuning.store, tuning.trying
+        self._note = tuning.progress.note
+        self._running, self._drift = 0, list[drift.Drift]()
+        self._turn: Standing | None = None
+        self._tasks = self._phases()
+
+    def more(self) -> Task[None] | None:
+        """A task that can start now."""
+        if self.abandoned or not (task := next(self._tasks, None)):
+            return None
+        self._running += 1
+        return self._counted(task)
+
+    def _counted(self, task: Task[None]) -> Task[None]:
+        try:
+            yield from task
+        except NoDevice as error:
+            self.abandoned = error
+        self._running -= 1
+
+    def _together(self, tasks: Iterable[Task[None]]) -> Iterator[Task[None] | None]:
+        yield from tasks
+        while self._running:
+            yield None
+
+    def _phases(self) -> Iterator[Task[None] | None]:
+        began, timed = time.time(), self.standings[0].study.timed
+        yield from self._together(self._baseline(s) for s in self.standings if not s.baseline)
+        ready = [(s.study, s.baseline) for s in self.standings if s.baseline]
+        if timed and ready:
+            self._drift.append(drift.Drift(self._trying, ready, began, self._note))
+            yield from self._together([self._limits()])
+        while (task := self._candidate()) or self._running:
+            yield task
+        self._tuning.stopped(self.standings)
+        for each in self._drift:
+            yield from self._together(each.closing())
+            groups, later = defaultdict(list), drift.timed_next(self._store.events())
+            for standing in self.standings:
+                groups[standing.study.group].append(standing)
+            for group in groups.values():
+                own = {standing: finals.finalists(standing.trials, later) for standing in group}
+                yield from (self._final(standing, own) for standing in group)
+
+    def _baseline(self, standing: Standing) -> Task[None]:
+        study = standing.study
+        built = yield from self._trying.build(study, study.baseline_config)
+        kernel = built if isinstance(built, Kernel) else None
+        outcome = (yield from self._trying.check(study, kernel)) if kernel else built
+        assert isinstance(outcome, Outcome)
+        noted = {"binary": binary_of(kernel)} if kernel else {}
+        self._keep(
+            standing, self._trying.record(study, study.baseline_config, kernel, outcome, noted)
+        )
+
+    def _limits(self) -> Task[None]:
+        target, rows = self.standings[0].study.target, {s.key: s for s in self._store.studies()}
+        bounded = [s for s in self.standings if rows[s.study.key].bytes]
+        if bounded and self.card not in self._store.fact("limits", {}):
+            try:
+                probes = yield Job(partial(peaks.probes, target), COMPILE_SECONDS)
+                measure = partial(jobs.limits, probes, peaks.memory(target))
+                found = yield Job(measure, BASELINE_SECONDS, self.card)
+            except TilefarmError as error:
+                self._note(f"{self.card}: cannot measure the roofline: {error}")
+                return
+            with self._store.transaction():
+                self._store.put_fact("limits", self._store.fact("limits", {}) | {self.card: found})
+        for standing in bounded:
+            limits = self._store.fact("limits")[self.card]
+            standing.floor_us = roofline.floor_us(rows[standing.study.key], limits)[0]
+
+    def _room(self) -> int:
+        """How many trials may be under way: one on each device, and more at the compilers."""
+        farm = self._tuning.farm
+        devices, compilers = farm.capacity(self.card), farm.capacity(None)
+        if not self.standings[0].study.timed:
+            return max(1, compilers)
+        return max(1, devices + max(devices, min(compilers, AHEAD * devices)))
+
+    def _candidate(self) -> Task[None] | None:
+        while self._running < self._room() and (standing := self._neediest()):
+            if (config := self._tuning.ask(standing)) is not None:
+                return self._trial(standing, config)
+        return None
+
+    def _neediest(self) -> Standing | None:
+        tuning, last = self._tuning, self._turn
+        if last and last.started % TURN and not tuning.timeboxed and tuning.wants(last):
+            return last
+        wanting = sorted(filter(tuning.wants, self.standings), key=lambda s: s.started // TURN)
+        # Against the clock, trials go where the most is left to win.
+        ranked = [max(wanting, key=Standing.worth)] if wanting and tuning.timeboxed else wanting
+        self._turn = next(iter(ranked), None)
+        return self._turn
+
+    def _trial(self, standing: Standing, config: Config) -> Task[None]:
+        study = standing.study
+        built = yield from self._trying.build(study, config)
+        if isinstance(built, Outcome):
+            trial = self._trying.record(study, config, None, built)
+        else:
+            trial = yield from self._measured(standing, config, built)
+        standing.running -= 1
+        self._keep(standing, trial)
+        self._tuning.tell(standing, trial)
+
+    def _measured(self, standing: Standing, config: Config, kernel: Kernel) -> Task[Trial]:
+        """Configs that compile to one binary share one measurement."""
+        study, binary = standing.study, binary_of(kernel)
+        while binary in standing.measuring:
+            yield from standing.measuring[binary].wait()
+        if twin := standing.binaries.get(binary):
+            message = f"the same binary as trial {twin.trial}. {twin.message}".strip(". ")
+            outcome = Outcome(
+                twin.status, message, twin.samples_us, twin.stopped_early, twin.device
+            )
+            outcome = replace(outcome, counters=twin.resources, conditions=twin.conditions)
+            return self._trying.record(study, config, kernel, outcome, {"same_as": twin.trial})
+        standing.measuring[binary] = Promise()
+        try:
+            outcome = yield from self._trying.check(study, kernel, standing.best_us)
+            noted: dict[str, object] = {"binary": binary}
+            for each in self._drift if outcome.samples_us else ():
+                noted["drift"] = yield from each.after(outcome)
+            return self._trying.record(study, config, kernel, outcome, noted)
+        finally:
+            standing.measuring.pop(binary).keep(None)
+
+    def _keep(self, standing: Standing, trial: Trial) -> None:
+        standing.add(trial)
+        self._tuning.progress.update(standing.study.key, standing.trials)
+
+    def _final(self, standing: Standing, own: dict[Standing, list[Trial]]) -> Task[None]:
+        """One kernel must serve every size, so each size times the finalists of them all."""
+        baseline, study, store = standing.baseline, standing.study, self._store
+        if not baseline:
+            return
+        entrants = [baseline, *(trial for found in own.values() for trial in found)]
+        earlier = store.final(study.key)
+        if earlier and set(earlier.samples_us) == {str(trial.trial) for trial in entrants}:
+            return
+        self._note(f"{study.title}: timing the finalists against the baseline")
+        distinct = {finals.binary_of(trial): trial for trial in entrants}
+        kernels = [records.kernel(store, trial) for trial in distinct.values()]
+        try:
+            outcomes = yield from self._trying.contest(study, kernels)
+            if not outcomes[0].samples_us:
+                raise TilefarmError(outcomes[0].message)
+        except NoDevice:
+            raise
+        except TilefarmError as error:
+            self._note(f"{study.title}: the finals failed: {error}")
+            return
+        taken = dict(zip(distinct, outcomes, strict=True))
+        samples = {str(t.trial): list(taken[finals.binary_of(t)].samples_us) for t in entrants}
+        final = finals.decide(baseline, own[standing], samples, outcomes[0].device)
+        with store.transaction():
+            store.put(replace(final, conditions=outcomes[0].conditions))

@@ -1,0 +1,42 @@
+"""Which software a machine has. The nodes of a farm, and cached kernels, must agree on it."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+from pathlib import Path
+
+import tilefarm
+
+# What kernels are built and run with.
+PACKAGES = ("llvmlite", "iree-base-compiler", "iree-base-runtime", "nvidia-nvjitlink")
+
+
+@functools.cache
+def code() -> str:
+    """A hash of what workers run. It tells two checkouts of one version apart."""
+    digest, package = hashlib.sha256(), Path(tilefarm.__file__).parent
+    for folder in ("codegen", "workers"):
+        for path in sorted((package / folder).rglob("*")):
+            if path.suffix in (".py", ".ll"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """Of tilefarm, and of each package that is installed."""
+    found = {"tilefarm": f"{tilefarm.__version__}+{code()}"}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def lacking(theirs: dict[str, str]) -> str:
+    """How another machine's `versions` fall short of this one's. Empty if they do not."""
+    return "; ".join(
+        f"it needs {name} {version}, and has {theirs.get(name, 'none')}"
+        for name, version in versions().items()
+        if theirs.get(name) != version
+    )
