@@ -1,16 +1,23 @@
-"""What each command does. Data goes to standard output, and everything else to standard error."""
+"""What each command does. Data goes to standard output, and everything else to standard error.
+
+A command imports what it needs: one that only reads a run loads no Ray, Optuna or compiler.
+"""
 
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
-from tilefarm.errors import TilefarmError
-from tilefarm.tuner import api, display, ranking, sweep_file
-from tilefarm.tuner.ray_farm import farm_for_short_work
+import tilefarm
+from tilefarm.errors import InputError, TilefarmError
+from tilefarm.results import writers
+from tilefarm.tuner import display, runs
 
 
 def _sweep(arguments: Namespace) -> Path:
+    from tilefarm.tuner import sweep_file
+
     return sweep_file.example(arguments.example) if arguments.example else Path(arguments.sweep)
 
 
@@ -18,15 +25,47 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def _next(*words: object) -> None:
+    _say(f"\nNext: tilefarm {shlex.join(map(str, words))}")
+
+
+def _emit(arguments: Namespace, encode: Callable[[str], bytes], show: Callable[[], None]) -> None:
+    """A table, where and how `--out` and `--format` ask for it."""
+    form = arguments.format or (
+        writers.format_of(Path(arguments.out)) if arguments.out else "table"
+    )
+    if arguments.out:
+        Path(arguments.out).write_bytes(encode(form))
+    elif form == "table":
+        show()
+    elif form == "parquet" and sys.stdout.isatty():
+        raise InputError("Parquet is not text: name a file with -o")
+    elif form == "parquet":
+        sys.stdout.buffer.write(encode(form))
+    else:
+        print(encode(form).decode(), end="")
+
+
+def init(arguments: Namespace) -> None:
+    from tilefarm.tuner import starter
+
+    written = starter.write(Path(arguments.file), arguments.out and Path(arguments.out))
+    _say(f"Wrote {written}. Read it over, and fill in what it asks for.")
+    _next("check", written)
+
+
 def run(arguments: Namespace) -> None:
-    done = api.run(
+    done = tilefarm.run(
         _sweep(arguments), arguments.out, address=arguments.address, trials=arguments.trials
     )
     display.best(done.best())
-    _say(f"\nNext: tilefarm export {shlex.quote(str(done.folder))} -o tuned")
+    _next("export", done.folder, "-o", "tuned")
 
 
 def check(arguments: Namespace) -> None:
+    from tilefarm.tuner import api, ranking
+    from tilefarm.tuner.ray_farm import farm_for_short_work
+
     with farm_for_short_work(arguments.address) as farm:
         planned = api.make_plan(_sweep(arguments), farm)
         display.plan(planned)
@@ -35,32 +74,63 @@ def check(arguments: Namespace) -> None:
 
 
 def extract(arguments: Namespace) -> None:
-    api.extract(_sweep(arguments), arguments.out, address=arguments.address)
+    tilefarm.extract(_sweep(arguments), arguments.out, address=arguments.address)
 
 
 def devices(arguments: Namespace) -> None:
+    from tilefarm.tuner import remedies
+    from tilefarm.tuner.ray_farm import farm_for_short_work
+
     with farm_for_short_work(arguments.address) as farm:
         display.devices(farm.discover())
         for problem in farm.problems:
-            _say(problem)
+            _say(f"\n{problem}")
+            if remedy := remedies.remedy(problem):
+                _say(f"  {remedy}")
+
+
+def _table(arguments: Namespace, name: runs.Table) -> None:
+    found = runs.open(arguments.run)
+    study = {part: getattr(arguments, part) for part in ("dispatch", "size", "target", "card")}
+    _emit(
+        arguments,
+        lambda form: found.encode(name, form, **study),
+        lambda: getattr(display, name)(found.select(name, **study)),
+    )
 
 
 def trials(arguments: Namespace) -> None:
-    table = api.open(arguments.run).trials()
-    display.trials(table) if arguments.format == "table" else display.data(table, arguments.format)
+    _table(arguments, "trials")
 
 
 def best(arguments: Namespace) -> None:
-    table = api.open(arguments.run).best()
-    display.best(table) if arguments.format == "table" else display.data(table, arguments.format)
+    _table(arguments, "best")
 
 
 def show(arguments: Namespace) -> None:
-    print(api.open(arguments.run).show(arguments.trial, arguments.emit), end="")
+    print(runs.open(arguments.run).show(arguments.trial, arguments.emit), end="")
+
+
+def report(arguments: Namespace) -> None:
+    runs.open(arguments.run).report(arguments.out, against=arguments.against)
+    _say(f"Wrote {arguments.out}")
+
+
+def dashboard(arguments: Namespace) -> None:
+    from tilefarm.dashboards import live, server
+    from tilefarm.tuner.listings import Listings
+
+    if arguments.optuna:
+        from tilefarm.tuner import optuna_board
+
+        app = optuna_board.application(arguments.run)
+    else:
+        app = live.application(arguments.run, arguments.against, Listings)
+    server.serve(app, arguments.host, arguments.port, _say)
 
 
 def export(arguments: Namespace) -> None:
-    exports = api.open(arguments.run).export(
+    exports = runs.open(arguments.run).export(
         arguments.out,
         target=arguments.target,
         card=arguments.card,
@@ -73,11 +143,11 @@ def export(arguments: Namespace) -> None:
 
 
 def compile(arguments: Namespace) -> None:
-    api.compile(arguments.export, arguments.input, arguments.out)
+    tilefarm.compile(arguments.export, arguments.input, arguments.out)
 
 
 def verify(arguments: Namespace) -> None:
-    verdicts = api.verify(arguments.export, arguments.input)
+    verdicts = tilefarm.verify(arguments.export, arguments.input)
     for verdict in verdicts:
         print(f"{verdict.folder}: {verdict.problem or f'all {verdict.entries} entries apply'}")
         for dispatch, reason in verdict.stale.items():

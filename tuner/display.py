@@ -9,16 +9,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilefarm.tuner.plan import DispatchStudy, Plan
+from tilefarm.results import writers
 from tilefarm.tuner.progress import duration
-from tilefarm.tuner.ranking import Ranking
-from tilefarm.workers.device import DeviceInfo
 from tilefarm.workers.timing import Ratio
 
 if TYPE_CHECKING:
     from tilefarm.tuner.export import Exported
+    from tilefarm.tuner.plan import Plan
+    from tilefarm.tuner.ranking import Ranking
+    from tilefarm.workers.device import DeviceInfo
 
-_FORMULA = r"^(?=[=+\-@\t\r])"  # A spreadsheet runs a cell that starts like this.
 _UNLIMITED = 10_000
 
 
@@ -43,10 +43,7 @@ def _rows(table: pd.DataFrame) -> list[Any]:
 
 
 def data(table: pd.DataFrame, form: str) -> None:
-    if form == "json":
-        print(table.to_json(orient="records", date_format="iso", indent=2))
-    else:
-        print(table.replace(_FORMULA, "'", regex=True).to_csv(index=False), end="")
+    print(writers.encode(table, form).decode(), end="")
 
 
 def best(table: pd.DataFrame) -> None:
@@ -97,11 +94,13 @@ def trials(table: pd.DataFrame) -> None:
     _table([*plain, "time", "config", "message"], map(line, _rows(table)))
 
 
-def devices(found: Sequence[DeviceInfo]) -> None:
+def devices(found: "Sequence[DeviceInfo]") -> None:
     _table(["device", "target", "card"], ([d.name, d.target.name, d.card] for d in found))
 
 
-def plan(planned: Plan) -> None:
+def plan(planned: "Plan") -> None:
+    from tilefarm.tuner.plan import DispatchStudy
+
     for note in planned.notes:
         print(note)
     devices(planned.devices)
@@ -117,7 +116,7 @@ def plan(planned: Plan) -> None:
         print(f"\n{dispatch} on {target} keeps IREE's kernel: {reason}")
 
 
-def ranking(found: Ranking) -> None:
+def ranking(found: "Ranking") -> None:
     print(f"\nWhere the time goes on {found.title}, {found.method}:")
     rows = (
         [name, calls, "" if share is None else f"{share:.1%}"] for name, calls, share in found.rows

@@ -1,0 +1,26 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - name: Let the tests make network namespaces, and trace Ray
+        run: |
+          sudo apt-get update -qq && sudo apt-get install -y -qq strace iproute2
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run

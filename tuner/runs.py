@@ -1,0 +1,173 @@
+"""A run's folder, as Python sees it. Reading one loads no Ray, Optuna or compiler."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
+
+from tilefarm.errors import InputError
+from tilefarm.results import tables, writers
+from tilefarm.results.store import Store, Study
+
+if TYPE_CHECKING:
+    import optuna
+
+    from tilefarm.tuner.export import Exported
+
+StrPath = str | os.PathLike[str]
+Table = Literal["trials", "best"]
+
+
+class Run:
+    """A sweep's folder. Each call reads it afresh, so a run that is still going can be followed."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self.folder = Path(folder)
+        Store(self.folder).close()
+
+    def __repr__(self) -> str:
+        return f"tilefarm.open({str(self.folder)!r})"
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+    def _repr_html_(self) -> str:
+        from tilefarm.dashboards import notebook
+
+        return notebook.summary(self.folder)
+
+    @contextlib.contextmanager
+    def _store(self) -> Iterator[Store]:
+        with contextlib.closing(Store(self.folder)) as store:
+            yield store
+
+    def trials(self, *, outdated: bool = False) -> pd.DataFrame:
+        """One row per trial. `outdated` adds those that an edit of the sweep has left behind."""
+        with self._store() as store:
+            return tables.trials(store, outdated)
+
+    def best(self) -> pd.DataFrame:
+        """One row per study: its winner, and its speed-up over IREE's own kernel."""
+        with self._store() as store:
+            return tables.best(store)
+
+    def skipped(self) -> pd.DataFrame:
+        """The dispatches that keep IREE's kernel because they cannot be tuned, and why."""
+        with self._store() as store:
+            return tables.skipped(store)
+
+    def study(
+        self,
+        dispatch: str | None = None,
+        *,
+        target: str | None = None,
+        card: str | None = None,
+        size: str | None = None,
+    ) -> "optuna.Study":
+        """One study's trials as an Optuna study, in memory. Its values are microseconds."""
+        from tilefarm.tuner import search
+
+        with self._store() as store:
+            study, *others = _matching(store, dispatch, target, card, size)
+            if others:
+                raise _listing("several studies match", [study, *others])
+            return search.rebuild(study.dispatch, study.choices, store.trials(study.key))[0]
+
+    def encode(self, table: Table, format: str, **study: str | None) -> bytes:
+        """What `write` writes."""
+        if table not in ("trials", "best"):
+            raise InputError(f"table should be 'trials' or 'best', not {table!r}")
+        rows = self.select(table, **study)
+        if format != "t4":
+            return writers.encode(rows, format)
+        with self._store() as store:
+            numbers = set(rows["trial"].dropna())
+            trials = [trial for trial in store.trials() if trial.trial in numbers]
+            used = {trial.study for trial in trials}
+            studies = [each for each in store.studies(outdated=True) if each.key in used]
+        return writers.t4(studies, trials)
+
+    def select(self, table: Table, **study: str | None) -> pd.DataFrame:
+        """`trials()` or `best()`, for the given `dispatch`, `size`, `target`, `card`."""
+        rows = self.trials() if table == "trials" else self.best()
+        if not any(study.values()):
+            return rows
+        with self._store() as store:
+            wanted = [(s.dispatch, s.size, s.target, s.card) for s in _matching(store, **study)]
+        return rows[rows.set_index(["dispatch", "size", "target", "card"]).index.isin(wanted)]
+
+    def write(
+        self, path: StrPath, table: Table = "trials", format: str | None = None, **study: str | None
+    ) -> None:
+        """Write a table as `csv`, `json`, `parquet` or `t4`: by default, as its name says."""
+        Path(path).write_bytes(self.encode(table, format or writers.format_of(Path(path)), **study))
+
+    def show(self, trial: int, emit: Literal["llvm", "asm"] = "asm") -> str:
+        """A trial's optimised LLVM IR, or its PTX, AMDGPU or host assembly."""
+        if emit not in ("llvm", "asm"):
+            raise InputError(f"emit should be 'llvm' or 'asm', not {emit!r}")
+        from tilefarm.tuner import records
+
+        with self._store() as store:
+            kernel = records.kernel(store, store.trial(int(trial)))
+        return kernel.llvm if emit == "llvm" else kernel.asm
+
+    def report(self, out: StrPath, *, against: StrPath | None = None) -> None:
+        """Write the run's report: one HTML file that works offline. `against` is an earlier run."""
+        from tilefarm.dashboards import report
+        from tilefarm.tuner.listings import Listings
+
+        report.write(self.folder, out, against, Listings)
+
+    def export(
+        self,
+        out: StrPath,
+        *,
+        target: str | None = None,
+        card: str | None = None,
+        size: str | None = None,
+        trials: Sequence[int] = (),
+        address: str | None = None,
+    ) -> "list[Exported]":
+        """Write the winners, or the given trials, for IREE: one folder per target."""
+        from tilefarm.codegen.iree import tools
+
+        tools.tool("iree-compile")
+        from tilefarm.tuner import export
+        from tilefarm.tuner.ray_farm import farm_for_short_work
+
+        selection = export.Selection(target, card, size, [int(trial) for trial in trials])
+        with self._store() as store, farm_for_short_work(address) as farm:
+            return export.export(store, Path(out), selection, farm)
+
+
+def open(folder: StrPath) -> Run:
+    """Read a run, finished or not."""
+    return Run(folder)
+
+
+def _matching(
+    store: Store,
+    dispatch: str | None = None,
+    target: str | None = None,
+    card: str | None = None,
+    size: str | None = None,
+) -> list[Study]:
+    known = store.studies()
+    found = [
+        s
+        for s in known
+        if dispatch in (None, s.dispatch) and target in (None, s.target)
+        if card in (None, s.card) and size in (None, s.size, *s.sizes)
+    ]
+    if not found:
+        raise _listing("no study matches; the run has", known)
+    return found
+
+
+def _listing(problem: str, studies: Sequence[Study]) -> InputError:
+    options = (f"{s.dispatch} size={s.size} target={s.target} card={s.card}" for s in studies)
+    return InputError("\n  ".join([f"{problem}:", *options]))
