@@ -7,14 +7,14 @@ from tilefarm.codegen import targets
 _NVIDIA_DRIVER = "NVIDIA's driver, release 580 or later"
 _CONTAINER = "In a container, start it with `--gpus all`."
 _AMD_ACCESS = (
-    "the amdgpu kernel driver is loaded, and that you may open /dev/kfd and /dev/dri/renderD*: join "
-    "the groups render and video, or start a container with `--device /dev/kfd --device /dev/dri`."
+    "the amdgpu kernel driver is loaded, and that you may open /dev/kfd and /dev/dri/renderD*: "
+    "join the groups render and video, or give a container `--device /dev/kfd --device /dev/dri`."
 )
 # The first pattern that matches applies. The names in capitals and camel case are the drivers' own.
 _REMEDIES = {
     r"no cuda device: No module": "Install the bindings: pip install 'cuda-bindings>=13,<14'",
-    r"no hip device: No module": "Install the bindings, on x86-64: pip install 'hip-python>=10,<11'",
-    r"CUDA_ERROR_NO_DEVICE": "The driver sees no card. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. "
+    r"no hip device: No module": "Install the bindings (x86-64): pip install 'hip-python>=10,<11'",
+    r"CUDA_ERROR_NO_DEVICE": "It sees no card. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. "
     + _CONTAINER,
     r"CUDA_ERROR_(SYSTEM_DRIVER_MISMATCH|COMPAT_NOT_SUPPORTED_ON_DEVICE)": "libcuda and the kernel "
     "module are of different releases. Reboot after a driver's update, and take any cuda-compat "

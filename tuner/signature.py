@@ -1,0 +1,85 @@
+"""What a kernel's text shows of its name, arguments and macros. A first guess, for `init`."""
+
+import re
+from dataclasses import dataclass
+
+_C_TYPES = {  # The first pattern that a declaration holds gives its type.
+    r"(__nv_|__hip_|hip_)bfloat16|__bf16": "bfloat16",
+    r"(__)?half2?|_Float16": "float16",
+    r"double[234]?": "float64",
+    r"float[234]?": "float32",
+    r"size_t|uint64_t|unsigned\s+long": "uint64",
+    r"int64_t|ptrdiff_t|long": "int64",
+    r"uint16_t|unsigned\s+short": "uint16",
+    r"int16_t|short": "int16",
+    r"uint8_t|unsigned\s+char|bool": "uint8",
+    r"int8_t|char": "int8",
+    r"uint32_t|unsigned": "uint32",
+    r"int32_t|int": "int32",
+}
+_LOW_TYPES = {"half": "float16", "bfloat": "bfloat16", "float": "float32", "double": "float64"}
+_NESTED = r"((?:[^()]|\([^()]*\))*)"  # an argument list, with one level of parentheses inside
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    dtype: str | None  # None where the text does not say
+    array: bool
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    arguments: list[Argument]
+
+
+def signatures(text: str, suffix: str) -> list[Signature]:
+    """Of the functions that could be the kernel."""
+    text = re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", "", text, flags=re.S)
+    pattern, read = rf"^(?![^\n(]*\bstatic\b)[^\n(#]*?\bvoid\s+(\w+)\s*\({_NESTED}\)\s*\{{", _c
+    if suffix in (".cu", ".hip"):
+        text = re.sub(rf"__launch_bounds__\s*\({_NESTED}\)", "", text)
+        pattern = rf"__global__[\w\s]*?(\w+)\s*\({_NESTED}\)\s*\{{"
+    elif suffix == ".ll":
+        pattern, read = rf"^define (?!internal|private)[^@\n]*@\"?([\w.$]+)\"?\({_NESTED}\)", _llvm
+    elif suffix == ".ptx":
+        pattern, read = r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", _ptx
+    found = []
+    for name, listed in re.findall(pattern, text, re.M):
+        parts = [part.strip() for part in re.sub(r"\([^()]*\)", "", listed).split(",")]
+        arguments = [read(part, i) for i, part in enumerate(parts) if part not in ("", "void")]
+        found.append(Signature(name, arguments))
+    return found
+
+
+def macros(text: str) -> dict[str, int]:
+    """The whole numbers that a `#define` gives unless the compiler's command line does."""
+    pattern = r"#\s*if(?:ndef\s+|\s*!\s*defined\s*\(?\s*)(\w+)\)?\s*#\s*define\s+\1\s+(\d{1,9})\b"
+    return {name: int(value) for name, value in re.findall(pattern, text)}
+
+
+def _c(text: str, position: int) -> Argument:
+    array = "*" in text or "[" in text
+    name = re.search(r"(\w+)\s*(\[.*)?$", text, re.S)
+    dtype = next(
+        (d for pattern, d in _C_TYPES.items() if re.search(rf"\b({pattern})\b", text)), None
+    )
+    written = array and not re.search(r"\bconst\b", text.partition("*")[0])
+    return Argument(name[1] if name else f"arg{position}", dtype, array, written)
+
+
+def _llvm(text: str, position: int) -> Argument:
+    kind, name = text.split()[0], re.search(r"%([A-Za-z_]\w*)$", text)
+    dtype = f"int{kind[1:]}" if re.fullmatch(r"i(8|16|32|64)", kind) else _LOW_TYPES.get(kind)
+    written = kind == "ptr" and "readonly" not in text
+    return Argument(name[1] if name else f"arg{position}", dtype, kind == "ptr", written)
+
+
+def _ptx(text: str, position: int) -> Argument:
+    """PTX need not tell an address from any other 64-bit integer."""
+    kind = re.search(r"\.([bsuf])(8|16|32|64)\b", text)
+    if not kind or kind[0] in (".u64", ".b64"):
+        return Argument(f"arg{position}", None, True, True)
+    return Argument(f"arg{position}", f"{'float' if kind[1] == 'f' else 'int'}{kind[2]}", False)
