@@ -22,13 +22,13 @@ input: {input}  # MLIR or ONNX, relative to this file
 {sizes}
 
 # function: main  # where the program has several
-# inputs: {{0: {{shape: [D, 3584]}}}}  # names for dynamic dimensions; or `value: 7`, or `file: x.npy`
+# inputs: {{0: {{shape: [D, 3584]}}}}  # names for dimensions; or `value: 7`, or `file: x.npy`
 # flags: [--iree-opt-level=O3]  # your own iree-compile flags
 # include: [matmul]  # tune only the dispatches with this in their names
 # space: {{workgroup_size: [64, 128, 256]}}  # fewer or more values for a parameter
 """
 _KERNEL = """\
-# `tilefarm check` validates this sweep. `tilefarm run` tunes it, and `tilefarm bench` only times it.
+# `tilefarm check` validates this sweep, `tilefarm run` tunes it, and `tilefarm bench` times it.
 # The arguments come from the kernel's signature. Their values and shapes are guesses: correct them.
 kernel:
   source: {source}  # relative to this file
