@@ -1,0 +1,74 @@
+"""How much a kernel's time changed between two runs, on a machine whose own speed changes too.
+
+Dividing by a reference's time would not do: a busy neighbour doubles one kernel's time and leaves
+another's alone. So the reference only says which moments were alike, and like is held against like.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+THRESHOLD = 0.07  # Halfway, as a ratio, to a slowdown of 15%.
+ALIKE = 0.03  # Two blocks whose paces differ by this much count half.
+# A kernel's time varies as a power of the pace. This is the most that was seen; the least is 0.
+MOST_SENSITIVE = 1.75
+STRETCH = 5  # Neighbouring blocks share their luck, so they are resampled this many at a time.
+RESAMPLES = 400
+# Standard errors in a half-interval. It is over 2 as runs differ by more than their parts do.
+WIDTH = 2.5
+
+
+@dataclass(frozen=True)
+class Change:
+    """The time after over the time before, with its interval."""
+
+    ratio: float
+    low: float
+    high: float
+    unmatched: float = 1.0  # the machine's pace after over before, at the moments most alike
+
+    def verdict(self, threshold: float) -> str:
+        limit = 1 + threshold
+        if self.ratio > limit and self.low > 1:
+            return "slower"
+        if self.ratio < 1 / limit and self.high < 1:
+            return "faster"
+        within = 1 / limit <= self.ratio <= limit and limit**-2 <= self.low <= self.high <= limit**2
+        return "same" if within else "undecided"
+
+
+# One block of samples: their median time, and how long the machine then took over fixed work.
+Block = tuple[float, float]
+
+
+def between(before: Sequence[Block], after: Sequence[Block]) -> Change:
+    """The median ratio over all pairs of blocks, weighted by how alike their paces are.
+
+    Each side needs at least two blocks, in the order in which they were taken.
+    """
+    old, new = (np.log(np.maximum(side, 1e-6)) for side in (before, after))
+    ratios, gaps = (new[None] - old[:, None]).reshape(-1, 2).T
+    rng = np.random.default_rng(0)
+    weights = _resampled(len(old), rng)[:, :, None] * _resampled(len(new), rng)[:, None]
+    weights = weights.reshape(RESAMPLES, -1) / (1 + (gaps / ALIKE) ** 4)
+    medians, gap = _medians(ratios, weights), _medians(gaps, weights[:1])[0]
+    spread = WIDTH * medians[1:].std()
+    # What is left of the gap has moved the ratio by an amount that only the kernel knows.
+    low, high = sorted([medians[0], medians[0] - MOST_SENSITIVE * gap])
+    return Change(*map(math.exp, (medians[0] - gap, low - spread, high + spread, gap)))
+
+
+def _resampled(blocks: int, rng: np.random.Generator) -> np.ndarray:
+    """How often each block counts in each resample. The first has every block once."""
+    stretches = max(blocks // STRETCH, min(blocks, 4))
+    counts = rng.multinomial(stretches, [1 / stretches] * stretches, RESAMPLES)
+    counts[0] = 1
+    return counts[:, np.arange(blocks) * stretches // blocks]
+
+
+def _medians(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    order = np.argsort(values)
+    totals = weights[:, order].cumsum(axis=1)
+    return values[order][(totals < totals[:, -1:] / 2).sum(axis=1)]
