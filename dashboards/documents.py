@@ -1,0 +1,90 @@
+"""A run as the JSON documents that the page reads: `overview`, `study/KEY` and `trial/NUMBER`."""
+
+import collections
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tilefarm
+from tilefarm.dashboards import failures, farm, outcomes, searches
+from tilefarm.dashboards.columns import Columns
+from tilefarm.results.store import Store, Trial
+
+StrPath = str | os.PathLike[str]
+Document = dict[str, Any]
+# Given a store, the function from one of its trials to that trial's code, as texts by their titles.
+Listings = Callable[[Store], Callable[[Trial], dict[str, str]]]
+
+MOST_ROWS = 200_000  # trials in the tables, of all studies together
+MOST_CHARACTERS = 200_000  # of one listing or message
+
+
+@contextlib.contextmanager
+def opened(folder: StrPath) -> Iterator[Store]:
+    with contextlib.closing(Store(Path(folder))) as store:
+        yield store
+
+
+def title(store: Store) -> str:
+    sweep = store.fact("sweep", {})
+    return str(sweep.get("name") or store.folder.resolve().name)
+
+
+def encode(document: Document) -> str:
+    """JSON that may stand inside a script element."""
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def overview(store: Store, trials: Columns, against: StrPath | None) -> Document:
+    sweep = store.fact("sweep", {})
+    kernel = (sweep.get("kernel") or {}).get("source")
+    subject = str(sweep.get("input") or kernel or sweep.get("recorded") or "")
+    studies = [row | searches.course(trials.of(row["key"])) for row in outcomes.rows(store)]
+    earlier = None
+    if against is not None:
+        with opened(against) as other:
+            earlier = {"folder": str(against), "studies": outcomes.rows(other)}
+            earlier["versions"] = other.fact("versions", {})
+    return {
+        "folder": str(store.folder),
+        "subject": Path(subject).name,
+        "made": time.time(),
+        "tilefarm": tilefarm.__version__,
+        "versions": store.fact("versions", {}),
+        "has_launches": store.format > 1,
+        "statuses": collections.Counter(trials["status"]),
+        "studies": studies,
+        "whole": outcomes.whole(store),
+        "limits": store.fact("limits", {}),
+        "skipped": store.fact("skipped", []),
+        "failures": failures.grouped(trials, {each.key: each for each in store.studies()}),
+        "farm": farm.health(store, trials),
+        "against": earlier,
+    }
+
+
+def study(trials: Columns, key: str) -> Document:
+    own = trials.of(key)
+    return searches.search(own, max(MOST_ROWS * len(own) // max(len(trials), 1), 100))
+
+
+def trial(store: Store, found: Trial, code: dict[str, str]) -> Document:
+    final = store.final(found.study)
+    baseline = store.baseline(found.study) if final else None
+    rounds = final.samples_us if final else {}
+    return vars(found) | {
+        "message": _cut(found.message),
+        "metrics": {name: outcomes.finite(value) for name, value in found.metrics.items()},
+        "finals_us": rounds.get(str(found.trial), []),
+        "baseline_finals_us": rounds.get(str(baseline.trial), []) if baseline else [],
+        "code": {name: _cut(text) for name, text in code.items()},
+    }
+
+
+def _cut(text: str) -> str:
+    rest = len(text) - MOST_CHARACTERS
+    return f"{text[:MOST_CHARACTERS]}\n[{rest:,} more characters]" if rest > 0 else text

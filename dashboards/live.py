@@ -1,0 +1,67 @@
+"""The report's page and documents as a WSGI application, which reads a run as it grows."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from tilefarm.dashboards import documents, page
+from tilefarm.dashboards.columns import Columns
+from tilefarm.dashboards.documents import Listings, StrPath
+from tilefarm.dashboards.server import respond
+from tilefarm.errors import InputError
+from tilefarm.results.store import FILE
+
+
+def application(
+    folder: StrPath, against: StrPath | None = None, listings: Listings | None = None
+) -> WSGIApplication:
+    folders = [Path(each) for each in (folder, against) if each is not None]
+    for each in reversed(folders):  # Refuses what is not a run.
+        with documents.opened(each) as store:
+            shell = page.render(documents.title(store), None)
+    reading = threading.Lock()
+
+    def revision() -> str:
+        """Changes with each write to a store. It costs a sweep on this machine next to nothing."""
+        marks = []
+        for path in (each / name for each in folders for name in (FILE, f"{FILE}-wal")):
+            with contextlib.suppress(FileNotFoundError):
+                # A reader makes an empty log, and removes it again.
+                if (found := path.stat()).st_size:
+                    marks.append(f"{found.st_mtime_ns}.{found.st_size}")
+        return "-".join(marks)
+
+    @functools.lru_cache(maxsize=1)
+    def trials_at(_revision: str) -> Columns:
+        with documents.opened(folder) as store:
+            return Columns.read(store)
+
+    def document(name: str) -> documents.Document:
+        kind, _, which = name.partition("/")
+        now = revision()
+        if name == "revision":
+            return {"revision": now}
+        with reading, documents.opened(folder) as store:
+            if name == "overview":
+                return documents.overview(store, trials_at(now), against) | {"revision": now}
+            if kind == "study" and any(study.key == which for study in store.studies()):
+                return documents.study(trials_at(now), which)
+            if kind == "trial" and which.isdecimal() and len(which) < 19:
+                trial = store.trial(int(which))
+                return documents.trial(store, trial, listings(store)(trial) if listings else {})
+        raise InputError(f"there is no {name}")
+
+    def answer(request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if request["REQUEST_METHOD"] != "GET":
+            return respond(start, 405, "the dashboard is read-only")
+        if not (name := request["PATH_INFO"].removeprefix("/")):
+            return respond(start, 200, shell, "text/html")
+        try:
+            return respond(start, 200, documents.encode(document(name)), "application/json")
+        except InputError as error:
+            return respond(start, 404, str(error))
+
+    return answer

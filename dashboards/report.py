@@ -1,0 +1,65 @@
+"""A run's report: one HTML file that holds its data and its plotting library."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilefarm.dashboards import documents, page
+from tilefarm.dashboards.columns import Columns
+from tilefarm.dashboards.documents import Listings, StrPath
+from tilefarm.errors import InputError
+from tilefarm.results.store import FILE, Store, Trial
+
+# Every trial has its row. Samples and code are large, so only the most telling trials bring theirs.
+MOST_DETAILED = 1000
+DETAIL_BYTES = 4 << 20
+MOST_CODED = 200
+CODE_BYTES = 6 << 20
+
+
+def write(
+    folder: StrPath, out: StrPath, against: StrPath | None = None, listings: Listings | None = None
+) -> None:
+    """`against` is an earlier run, to be shown beside this one."""
+    if Path(out).name == FILE:
+        raise InputError(f"{out} is the name of a run's store; name an HTML file")
+    with documents.opened(folder) as store:
+        trials = Columns.read(store)
+        overview = documents.overview(store, trials, against)
+        numbers = _by_interest(overview, trials)[:MOST_DETAILED]
+        details = list(_details(store, numbers, listings(store) if listings else None))
+        coded = sum(bool(detail["code"]) for detail in details)
+        found = {"overview": overview | {"embedded": {"samples": len(details), "code": coded}}}
+        for study in overview["studies"]:
+            found[f"study/{study['key']}"] = documents.study(trials, study["key"])
+        found |= {f"trial/{detail['trial']}": detail for detail in details}
+        encoded = {name: documents.encode(document) for name, document in found.items()}
+        Path(out).write_text(page.render(documents.title(store), encoded), "utf-8", "replace")
+
+
+def _by_interest(overview: dict[str, Any], trials: Columns) -> list[int]:
+    """Winners, baselines, a failure of each cause, then each study's fastest, its second, ..."""
+    studies = sorted(overview["studies"], key=lambda s: -s["launches"] * (s["before_us"] or 0))
+    numbers = [study["best"] for study in studies if study["best"] is not None]
+    numbers += trials["trial"][trials["baseline"]].tolist()
+    numbers += [group["trial"] for group in overview["failures"]["groups"]]
+    ranked = []
+    for own in (trials.of(study["key"]) for study in studies):
+        ranked += enumerate(own["trial"][np.argsort(own["time_us"])[:MOST_DETAILED]].tolist())
+    return list(dict.fromkeys([*numbers, *(number for _, number in sorted(ranked))]))
+
+
+def _details(
+    store: Store, numbers: list[int], code_of: Callable[[Trial], dict[str, str]] | None
+) -> Iterator[dict[str, Any]]:
+    detail_bytes = code_bytes = 0
+    for place, trial in enumerate(map(store.trial, numbers)):
+        room = place < MOST_CODED and code_bytes < CODE_BYTES
+        detail = documents.trial(store, trial, code_of(trial) if code_of and room else {})
+        code_bytes += sum(map(len, detail["code"].values()))
+        detail_bytes += len(documents.encode(detail | {"code": {}}))
+        if detail_bytes > DETAIL_BYTES:
+            return
+        yield detail

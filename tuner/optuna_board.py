@@ -1,0 +1,25 @@
+"""A run's studies in optuna-dashboard. It gets a copy in memory, so it cannot change the run."""
+
+import contextlib
+import os
+from pathlib import Path
+from wsgiref.types import WSGIApplication
+
+import optuna
+import optuna_dashboard
+
+from tilefarm.results.store import Store
+from tilefarm.tuner import search
+
+
+def application(folder: str | os.PathLike[str]) -> WSGIApplication:
+    storage = optuna.storages.InMemoryStorage()
+    with contextlib.closing(Store(Path(folder))) as store:
+        for number, study in enumerate(store.studies(), 1):
+            name = f"{number}. {study.dispatch}, {study.size}, {study.target}, {study.card}"
+            name += " (replayed)" * study.replayed
+            rebuilt = search.rebuild(name, study.choices, store.trials(study.key))[0]
+            copy = storage.create_new_study(rebuilt.directions, name)
+            for trial in rebuilt.get_trials(deepcopy=False):
+                storage.create_new_trial(copy, trial)
+    return optuna_dashboard.wsgi(storage)
