@@ -3,7 +3,8 @@
 const INK = "#17212e", BLUE = "#1f5fd6", PALE = "#a9c4f5", GREY = "#a6b1bf", AMBER = "#d98e04", RED = "#cf3b2e";
 const SERIES = [BLUE, AMBER, "#188a5b", "#8b4fd1", "#0f9bb3", RED, "#7a8699", "#c2458f"];
 const FAST_TO_SLOW = ["#123f94", "#2f73e0", "#7fabf0", "#c3d7f7", "#edf2fa"];
-const MOST_MARKS = 1200;
+const FONT = getComputedStyle(document.body).fontFamily;
+const MOST_MARKS = 500;
 
 // Plotly reads tags and entities in its labels.
 const literal = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -20,12 +21,14 @@ function thinned(items, most = MOST_MARKS) {
 function logAxis(title, values, text = roundTime) {
   const logs = values.filter((value) => value > 0).map(Math.log10);
   const low = logs.reduce((a, b) => Math.min(a, b), Infinity), high = logs.reduce((a, b) => Math.max(a, b), -Infinity);
-  const span = high - low, tickvals = [];
+  const span = high - low;
+  let tickvals = [];
   if (span < 0.4) return { title: { text: title }, ...linearTicks(10 ** high, text) };
-  const steps = span > 2.2 ? [1] : span > 0.9 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
+  const steps = span > 2.2 ? [1] : span > 1.1 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
   for (let power = Math.floor(low) - 1; power <= high + 1; power++) {
     tickvals.push(...steps.map((step) => step * 10 ** power));
   }
+  tickvals = tickvals.filter((value) => Math.log10(value) > low - 0.3 * span && Math.log10(value) < high + 0.3 * span);
   return { title: { text: title }, type: "log", tickvals, ticktext: tickvals.map((value) => text(value)) };
 }
 
@@ -34,7 +37,7 @@ function linearTicks(most, text = roundTime) {
   const power = 10 ** Math.floor(Math.log10(most / 5));
   const step = power * ([1, 2, 5].find((each) => most / (each * power) <= 6) ?? 10);
   const tickvals = Array.from({ length: 8 }, (_, i) => i * step);
-  return { tickvals, ticktext: tickvals.map((value) => (value ? text(value) : "0")), range: [0, 1.06 * most] };
+  return { tickvals, ticktext: tickvals.map((value) => (value ? text(value) : "0")), range: [0, 1.1 * most] };
 }
 
 // An axis with one place per label. Places are numbers, for two labels may read alike.
@@ -43,6 +46,12 @@ function labelAxis(labels, most = 46) {
   return { tickvals: labels.map((_, i) => i), ticktext, showgrid: false, fixedrange: true };
 }
 const rowAxis = (labels) => ({ ...labelAxis(labels), range: [labels.length - 0.5, -0.5] });
+
+function labelWidth({ ticktext = ["100%"], title }) {
+  const pen = (labelWidth.pen ??= element("canvas").getContext("2d"));
+  pen.font = `12px ${FONT}`;
+  return Math.max(...ticktext.map((text) => pen.measureText(text).width)) + (title?.text ? 40 : 12);
+}
 
 function parts(id) {
   const figure = byId(id);
@@ -69,16 +78,17 @@ function drawNext() {
 }
 
 // A click on a point calls `onclick` with its `customdata`. Zoom lasts while `subject` is the same.
-function chart(id, traces, { xaxis, yaxis, height = 330, caption = "", onclick, subject = id, ...rest }) {
+function chart(id, traces, { xaxis, yaxis, height = 330, caption = "", onclick, subject = id, margin, ...rest }) {
   const [plot, nothing, below] = parts(id);
   [plot.hidden, nothing.hidden, below.textContent, plot.style.height] = [false, true, caption, `${height}px`];
   const axis = (given) => ({
-    gridcolor: "#edf0f5", zeroline: false, automargin: true, ticks: "", ticklabelstandoff: 5,
+    gridcolor: "#edf0f5", zeroline: false, tickangle: 0, ticklabeloverflow: "allow", ticks: "", ticklabelstandoff: 5,
     ...given, title: { text: given.title?.text ?? "", font: { size: 12 }, standoff: 8 },
   });
   const layout = {
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#475568" },
-    margin: { l: 70, r: 12, t: 30, b: xaxis.title?.text ? 50 : 26 },
+    font: { family: FONT, size: 12, color: "#475568" },
+    // Plotly's automatic margins would draw each chart twice.
+    margin: { l: Math.min(labelWidth(yaxis), plot.clientWidth / 2), r: 22, t: 30, b: xaxis.title?.text ? 46 : 26, ...margin },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     hoverlabel: { bgcolor: INK, bordercolor: INK, font: { color: "#fff" }, align: "left" },
     hovermode: "closest",

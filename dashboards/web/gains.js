@@ -36,7 +36,7 @@ function gainTiles(run, scope, timed) {
     const [study] = timed, detail = study.state === "faster" ? within(study) : "";
     tiles.push(tile(`Best against baseline${doubts}`, factor(study.speedup ?? before / after), detail, change(study.before_us, study.after_us)));
   } else if (timed.length) {
-    const detail = `timed alone, ${run.has_launches ? "times their launches" : "each counted once"}`;
+    const detail = `timed alone, ${run.has_launches ? "over all launches" : "each counted once"}`;
     tiles.push(tile(`Sum of ${timed.length} dispatches${doubts}`, factor(before / after), detail, change(before, after)));
   } else {
     tiles.push(tile("Speed-up", "Not measured", "no baseline has a time here"));
@@ -79,10 +79,10 @@ function gainCharts(timed) {
     x: Math.log10(highs[i]), y: i, xanchor: "left", xshift: 7, showarrow: false,
     text: study.state === "same" ? "same" : factor(ratios[i]) + (study.state === "faster" ? "" : "?"),
   }));
+  const stacked = matchMedia("(max-width: 900px)").matches;
   const reach = Math.log10(Math.max(3, ...highs));
   chart("gain-ratios", [marks("", { color, size: 7 }, { x: ratios, y: places, error_x, hovertext, customdata })], {
-    ...common, annotations, yaxis: { ...yaxis, showticklabels: matchMedia("(max-width: 900px)").matches, showgrid: true },
-    margin: { l: 4, r: 4, t: 30, b: 26 },
+    ...common, annotations, yaxis: { ...yaxis, showticklabels: stacked, showgrid: true }, margin: stacked ? {} : { l: 4 },
     xaxis: { ...logAxis("", [1, 10 ** reach], (value) => `${value}×`), range: [-0.06 * reach, 1.22 * reach] },
     shapes: [{ type: "line", x0: 1, x1: 1, y0: 0, y1: 1, yref: "paper", layer: "below", line: { color: GREY, width: 1 } }],
     caption: open ? "A figure with ? comes from the search alone, and is partly luck." : "",

@@ -41,7 +41,7 @@ function showRoofline(run, scope, chosen) {
     ...units.map((unit) => roof(`${unit} ${digits(limits[unit] / 1e9)} GFLOP/s`, "solid", [limits[unit] / widest, right], [limits[unit], limits[unit]])),
   ];
   const annotations = roofs.map(({ name, x, y }) => {
-    const flat = y[0] === y[1], along = (ends) => Math.log10(ends[0]) + (flat ? 1 : 0.35) * Math.log10(ends[1] / ends[0]);
+    const flat = y[0] === y[1], along = (ends) => Math.log10(ends[0]) + (flat ? 1 : 0.5) * Math.log10(ends[1] / ends[0]);
     const side = { xanchor: "right", yanchor: "bottom" };
     return { text: name, x: along(x), y: along(y), showarrow: false, font: { color: "#9a6400", size: 11 }, ...side };
   });
@@ -75,7 +75,7 @@ function showHeadroom(run, scope, chosen) {
     { label: "Bound", value: (study) => study.bound },
     timeColumn("Left", (study) => (study.roofline ? study.launches * Math.max(0, study.time_us - floorOf(study)) : null)),
     numberColumn("GB/s", (study) => study.gb_per_s, digits),
-    numberColumn("TFLOP/s", (study) => study.tflop_per_s || null, digits),
+    numberColumn("GFLOP/s", (study) => 1000 * study.tflop_per_s || null, digits),
     numberColumn("Trials", (study) => study.trials),
     numberColumn("Since best", (study) => study.since_best),
     { label: "Stopped", wrap: true, value: (study) => study.stopped },

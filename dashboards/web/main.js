@@ -1,6 +1,7 @@
 // Loads the documents, from the file itself or from the server, and keeps the views in step.
 
 const POLL_MS = 3000;
+const TELLING_TRIALS = 12; // The page opens on the longest study that has more than these.
 const live = !byId("overview");
 const state = { run: null, study: null, searches: new Map() };
 
@@ -60,7 +61,7 @@ async function showScope() {
   const label = offer(byId("scope"), all.map((scope) => [scope.label, scope.label]));
   const scope = all.find((each) => each.label === label) ?? { studies: [] };
   const studies = [...scope.studies].sort((a, b) => perRun(b, "before_us") - perRun(a, "before_us"));
-  const study = studies.find(({ key }) => key === state.study) ?? studies[0];
+  const study = studies.find(({ key }) => key === state.study) ?? studies.find(({ trials }) => trials > TELLING_TRIALS) ?? studies[0];
   state.study = study?.key;
   for (const select of document.querySelectorAll("select.study")) offer(select, studies.map((each) => [each.key, each.label]), state.study);
   for (const id of ["headroom", "why"]) byId(id).hidden = document.querySelector(`nav [href="#${id}"]`).hidden = !study;

@@ -43,5 +43,6 @@ async function openTrial(key, number) {
   fill(byId("trial-code"), listings, missing && element("p.banner", {},
     `To stay small, this file does not hold this trial's ${missing}. See tilefarm dashboard ${state.run.folder}, or tilefarm show ${state.run.folder} ${number}.`));
   if (!byId("trial").open) byId("trial").showModal();
+  byId("trial").scrollTop = 0;
   showSamples(study, trial);
 }

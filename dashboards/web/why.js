@@ -1,6 +1,7 @@
 // Why does it win?
 
 const MOST_LINES = 200;
+const CROWDED = { tickangle: -40, automargin: true };
 const STUDY_CHARTS = ["importance", "heat", "parallel", "resource", "spills"];
 const sampled = (shown, all) => (shown.length < all.length ? `${count(shown.length)} of ${count(all.length)} timed trials are drawn. ` : "");
 
@@ -29,7 +30,7 @@ const trialPoints = (search, rows, x) => ({
 
 function whyNoTimes(study) {
   if (!study.trials) return "No trial has finished yet.";
-  return study.state === "untimed" ? "Untimed: this target had no device." : "No trial has a time. See what failed, below.";
+  return study.state === "untimed" ? "This target had no device, so nothing was timed." : "No trial has a time. See what failed, below.";
 }
 
 function showWinner(study) {
@@ -49,7 +50,7 @@ function showImportance({ shares, rows }) {
   const bars = { type: "bar", orientation: "h", y: shares.map((_, i) => i), x: shares.map(([, share]) => share), marker: { color: BLUE } };
   chart("importance", [{ ...bars, text: bars.x.map(percent), textposition: "outside", cliponaxis: false }], {
     yaxis: rowAxis(shares.map(([name]) => name)), xaxis: { tickformat: ".0%", range: [0, Math.max(0.1, 1.12 * bars.x[0])] },
-    height: Math.max(330, 20 * shares.length), margin: { l: 110, r: 12, t: 8, b: 26 }, bargap: shares.length < 5 ? 0.6 : 0.3,
+    height: Math.max(330, 20 * shares.length), margin: { t: 8 }, bargap: shares.length < 5 ? 0.6 : 0.3,
     caption: `The share of the variance in log time that each parameter explains alone, over ${plural(rows.length, "trial")}.`,
   });
 }
@@ -77,8 +78,8 @@ function showHeat({ study, rows, varied }) {
   };
   const axis = (parameter) => ({ ...labelAxis(parameter.used, 16), title: { text: literal(parameter.name) } });
   chart("heat", [heat], {
-    xaxis: axis(x), yaxis: axis(y), margin: { l: 70, r: 4, t: 8, b: 50 }, onclick: (trial) => openTrial(study.key, trial),
-    caption: "Darker is faster. A blank cell has no timed trial.",
+    xaxis: { ...axis(x), ...(!roomy && CROWDED) }, yaxis: axis(y), margin: { r: 4, t: 8 }, onclick: (trial) => openTrial(study.key, trial),
+    caption: "Each cell has its best time. Darker is faster, and a blank cell has no timed trial.",
   });
 }
 
@@ -116,8 +117,8 @@ function showParallel({ study, search, rows, varied }) {
     marks("", { color: "#7a8699", size: 4 }, ends),
     { type: "scatter", mode: "text", x: column("x"), y: column("y"), text: column("text"), textposition: "middle right", showlegend: false, textfont: { color: INK, size: 11, weight: 600 } },
   ], {
-    height: 360, margin: { l: 20, r: 4, t: 30, b: 26 }, onclick: (trial) => openTrial(study.key, trial), yaxis: { visible: false, range: [-0.05, 1.05], fixedrange: true },
-    xaxis: { ...labelAxis(axes.map((axis) => axis.name), 18), showgrid: true, gridcolor: "#7a8699", range: [-0.1, (axes.length - 1) * 1.06 + 0.05] },
+    height: 360, margin: { l: 30, r: 4 }, onclick: (trial) => openTrial(study.key, trial), yaxis: { visible: false, range: [-0.05, 1.05], fixedrange: true },
+    xaxis: { ...labelAxis(axes.map((axis) => axis.name), 18), ...(axes.length * 95 > byId("parallel").clientWidth && CROWDED), showgrid: true, gridcolor: "#7a8699", range: [-0.1, (axes.length - 1) * 1.06 + 0.05] },
     caption: `${sampled(shown, rows)}Each line is a trial. Where the blue lines meet, the fast trials agree.`,
   });
 }
@@ -182,6 +183,7 @@ function showWhy(study, search) {
   const names = search.resources.map(({ name }) => name).filter((name) => name !== "spill_bytes");
   names.sort((a, b) => (b === "registers") - (a === "registers"));
   showResource("resource", view, named(offer(byId("resource-name"), names.map((name) => [name, name]))), "These trials record no registers or shared memory.");
-  showResource("spills", view, named("spill_bytes"), "These trials record no spills.");
+  const spills = named("spill_bytes");
+  showResource("spills", view, spills && rows.some(spills.value) ? spills : null, spills ? "None of these trials spills." : "These trials record no spills.");
   for (const id of ["resource", "spills"]) byId(id).hidden = !search.resources.length;
 }
