@@ -22,6 +22,7 @@ def finalists(trials: Sequence[Trial], drift_after: Callable[[Trial], float]) ->
     So the rankings by both, and by the bare time, take turns.
     """
     timed = [t for t in trials if t.time_us is not None and not t.baseline]
+    timed.sort(key=lambda trial: key_of(trial.config))  # The order of arrival settles nothing.
     measures: list[Callable[[Trial], float]] = [
         lambda trial: trial.adjusted_us or 0,
         lambda trial: (trial.time_us or 0) / drift_after(trial),
@@ -29,10 +30,7 @@ def finalists(trials: Sequence[Trial], drift_after: Callable[[Trial], float]) ->
     ]
     rankings = zip(*(sorted(timed, key=measure) for measure in measures), strict=True)
     leading = list(dict.fromkeys(binary_of(t) for rank in rankings for t in rank))[:FINALISTS]
-    return [
-        min((t for t in timed if binary_of(t) == binary), key=lambda trial: key_of(trial.config))
-        for binary in leading
-    ]
+    return [next(trial for trial in timed if binary_of(trial) == binary) for binary in leading]
 
 
 def decide(

@@ -71,7 +71,7 @@ class RayFarm(Farm):
     def discover(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
         self._kinds = kinds
         if self._address:
-            self._tend()
+            self._follow_nodes()
             while self._scouts:
                 self.results(TEND_SECONDS)
             if not self.slots:
