@@ -77,7 +77,7 @@ def _warm(slot: Slot):
 
 
 def cost(folder: Path) -> None:
-    """Both have four workers, random search and trials that take no time. Neither's start counts."""
+    """Both have four workers, random search and trials that take no time. No start-up counts."""
     with farm_of(SLOTS) as farm:
         for turn in range(2):
             out, before = folder / f"ours{turn}", time.process_time()
