@@ -26,7 +26,7 @@ def examine(info: DeviceInfo) -> None:
 
 
 def bowl(config: Config, info: DeviceInfo | None = None) -> float:
-    return 100.0 + sum((int(value) - 3) ** 2 for value in config.values())
+    return 100.0 + 5 * sum((int(value) - 3) ** 2 for value in config.values())
 
 
 def build(config: Config) -> Kernel:

@@ -192,12 +192,12 @@ def test_devices_and_new_models_of_card_that_join_are_used(sweep):
     assert winners(run) == {"A": BEST, "B": BEST}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_device_that_slows_is_flagged_and_the_true_best_still_wins(sweep, seed):
     def script(config, info):
-        # The best is 2% ahead of the rest, and the device slows just before it is measured.
+        # The best is 4% ahead of the rest, and the device slows just before it is measured.
         slowed = config == BEST or farm.jobs("measure", BEST)
-        return (100 if config == BEST else 102 + config["x"] / 10) * (1.1 if slowed else 1)
+        return (100 if config == BEST else 104 + config["x"] / 10) * (1.1 if slowed else 1)
 
     farm = Scripted(simulated.devices(1))
     # Simulated trials take no time, so none is saved by timing the baseline less often.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tilefarm.codegen.space import key_of
 from tilefarm.results.store import Final, Trial
+from tilefarm.tuner.drift import EVERY
 from tilefarm.workers import timing
 
 FINALISTS = 6
@@ -18,19 +19,25 @@ def binary_of(trial: Trial) -> str:
 def finalists(trials: Sequence[Trial], drift_after: Callable[[Trial], float]) -> list[Trial]:
     """The fastest distinct binaries, each under the first of its configs in sorted order.
 
-    A trial lies between two timings of its device's drift, and either may be the one that held.
-    So the rankings by both, and by the bare time, take turns.
+    A trial lies between two timings of its device's drift, and either may be the one that held. So
+    beside the sure leaders come those that would lead under the kinder of the two.
     """
+
+    def sure(trial: Trial) -> float:
+        return max(trial.adjusted_us or 0, (trial.time_us or 0) / drift_after(trial))
+
+    def hoped(trial: Trial) -> float:
+        return min(trial.adjusted_us or 0, (trial.time_us or 0) / drift_after(trial))
+
     timed = [t for t in trials if t.time_us is not None and not t.baseline]
     timed.sort(key=lambda trial: key_of(trial.config))  # The order of arrival settles nothing.
-    measures: list[Callable[[Trial], float]] = [
-        lambda trial: trial.adjusted_us or 0,
-        lambda trial: (trial.time_us or 0) / drift_after(trial),
-        lambda trial: trial.time_us or 0,
-    ]
-    rankings = zip(*(sorted(timed, key=measure) for measure in measures), strict=True)
-    leading = list(dict.fromkeys(binary_of(t) for rank in rankings for t in rank))[:FINALISTS]
-    return [next(trial for trial in timed if binary_of(trial) == binary) for binary in leading]
+    # The drift is itself measured, and may be wrong. So the bare times get every other place.
+    ranks = zip(sorted(timed, key=sure), sorted(timed, key=lambda t: t.time_us or 0), strict=True)
+    leading = list(dict.fromkeys(binary_of(t) for rank in ranks for t in rank))[:FINALISTS]
+    to_beat = min(map(sure, timed), default=0)
+    leading += map(binary_of, sorted((t for t in timed if hoped(t) < to_beat), key=hoped)[:EVERY])
+    first = {binary_of(trial): trial for trial in reversed(timed)}
+    return [first[binary] for binary in dict.fromkeys(leading)]
 
 
 def decide(
