@@ -5,6 +5,12 @@ import textwrap
 import numpy as np
 
 
+def in_turn(cases, *lists):
+    """Each case with the next entry of each list. That meets every entry, at a share of the cost of
+    every combination."""
+    return [(case, *(each[i % len(each)] for each in lists)) for i, case in enumerate(cases)]
+
+
 def tensor(shape, dtype):
     return f"tensor<{''.join(f'{n}x' for n in shape)}{dtype}>"
 

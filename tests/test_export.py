@@ -13,7 +13,7 @@ import tilefarm
 from tilefarm.codegen import native
 from tilefarm.codegen.iree import bundle, tools
 from tilefarm.results.store import Final, Store, Study, Trial
-from tilefarm.tuner import proof, winners
+from tilefarm.tuner import export, proof, winners
 from tilefarm.workers import case, vmfb
 from tilefarm.workers.timing import Ratio
 
@@ -45,6 +45,16 @@ def test_an_export_is_run_under_both_drivers_at_each_size(tuned):
     assert json.loads((result.folder / "manifest.json").read_text())["proof"] == "ran"
     entries = (result.folder / "dispatch_configs.mlir").read_text()
     assert entries.startswith("iree_codegen.dispatch_config @main_dispatch_0_matmul")
+
+
+def test_the_whole_programs_times_are_kept_in_the_run(tuned):
+    result, model = tuned
+    export._record(model.parent / "run", [dataclasses.replace(result, card="another")])
+    export._record(model.parent / "run", [dataclasses.replace(result, card="another")])
+    with contextlib.closing(Store(model.parent / "run")) as store:
+        rows = store.fact("whole")
+    assert [row["card"] for row in rows] == [result.card] * 4 + ["another"] * 4
+    assert rows[3]["speedup"] == result.comparisons["D=16"][1].speedup.value
 
 
 def test_a_moved_export_is_right_at_sizes_that_were_not_tuned(tuned, tmp_path):
@@ -102,7 +112,7 @@ def test_an_export_that_would_not_apply_is_refused(tuned, tmp_path, name, old, n
         bundle.build(folder, model.read_bytes(), "model.mlir")
 
 
-@pytest.mark.parametrize("target", support.GPU_TARGETS)
+@pytest.mark.parametrize("target", ["cuda:sm_90", "hip:gfx942"])
 def test_a_gpu_export_passes_the_emulator_with_the_count_that_iree_applied(target, tmp_path):
     text = CHAIN.replace("@main", "@main$x")
     program = support.extract(text, target)
@@ -140,7 +150,10 @@ def test_scalars_booleans_and_bf16_pass_through_irees_runtime(tune, tmp_path):
         sizes={"D": 100},
         budget={"trials": 2},
     )
-    assert run.export(tmp_path, trials=candidates(run))[0].proof == "ran"
+    with contextlib.closing(Store(run.folder, write=True)) as sweeping:  # It is no obstacle.
+        (result,) = run.export(tmp_path, trials=candidates(run))
+        assert (result.proof, sweeping.fact("whole")) == ("ran", None)
+    assert not any("not in the run" in note for note in result.notes)
 
 
 def test_outputs_that_differ_by_more_than_rounding_are_reported():

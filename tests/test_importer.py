@@ -14,8 +14,10 @@ from tilefarm.workers import case
 EXAMPLES = ("mlp", "linear", "nonzero", "flat_index", "row_softmax")
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-@pytest.mark.parametrize("target", support.TARGETS)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    programs.in_turn(EXAMPLES, ["cpu"]) + programs.in_turn(EXAMPLES, support.GPU_TARGETS),
+)
 def test_every_dispatch_of_the_examples_is_imported(name, target):
     program = support.extract(support.example(name), target)
     assert [site.reason for site in program.sites] == [""] * (3 if name == "mlp" else 1)

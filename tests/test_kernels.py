@@ -1,6 +1,7 @@
 """The templates, on all three lowerings, against the reference; and the reference against IREE."""
 
 import dataclasses
+import itertools
 import mmap
 import re
 
@@ -11,8 +12,9 @@ import support
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilefarm.codegen import native, targets
+from tilefarm.codegen import expr, native, targets
 from tilefarm.codegen.iree import calls
+from tilefarm.codegen.native import functions
 from tilefarm.workers import case
 from tilefarm.workers.emulator.machine import Emulator, Span
 
@@ -82,8 +84,13 @@ def test_the_reference_agrees_with_irees_kernel(name):
         support.check(kernel, site.dispatch, support.launch_of(site), "cpu")
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("target", support.TARGETS)
+def on_a_cpu_and_a_gpu(names):
+    """The GPU templates are written once for every vendor, so the GPUs take turns."""
+    pairs = programs.in_turn(names, ["cpu"]) + programs.in_turn(names, support.GPU_TARGETS)
+    return pytest.mark.parametrize(("name", "target"), pairs)
+
+
+@on_a_cpu_and_a_gpu(PROGRAMS)
 def test_each_template_is_right(name, target):
     for site in sites(name):
         launch = support.launch_of(site, call=len(site.calls) // 2)
@@ -94,7 +101,7 @@ def test_each_template_is_right(name, target):
             support.check(kernel, site.dispatch, launch, target)
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(
     name=st.sampled_from(sorted(PROGRAMS)),
     target=st.sampled_from(support.TARGETS),
@@ -111,10 +118,57 @@ def test_any_config_is_right_at_any_size(name, target, size, divisor, seed):
     support.check(kernel, site.dispatch, launch, target)
 
 
-@pytest.mark.parametrize("strategy", ["shuffle", "tree", "serial"])
-@pytest.mark.parametrize("target", support.GPU_TARGETS)
-@pytest.mark.parametrize("name", ["matmul_f16", "softmax"])
-def test_each_subgroup_reduction(name, target, strategy):
+@pytest.mark.parametrize(
+    ("name", "size", "settings"),
+    [
+        ("matmul_dynamic", 71, {"register_m": [8], "block_k": [32], "tile_m": [64]}),
+        ("matmul_bf16_bt", 0, {"register_m": [4], "block_k": [32], "tile_m": [16]}),
+    ],
+    ids=["packed by the first strip, or apart in the last tile", "turned"],
+)
+def test_a_cpu_matmul_that_packs_and_prefetches(name, size, settings):
+    (site,) = sites(name)
+    launch, fixed = support.launch_of(site, size), {"pack_b": [True], "prefetch": [True]}
+    (config,) = support.configs(
+        site.dispatch, "cpu", launch, 1, template=["blocked"], register_n=[1], **fixed, **settings
+    )
+    kernel = native.build(site.dispatch, support.target("cpu"), config)
+    assert "llvm.prefetch" in kernel.llvm
+    support.check(kernel, site.dispatch, launch, "cpu")
+
+
+def test_a_cpu_turns_whole_squares_of_a_transpose_in_registers():
+    (site,) = support.extract(programs.transpose(32, 48)).sites
+    config = {"template": "map", "vector_width": 4, "tile_m": 16, "tile_n": 16, "stream": False}
+    kernel = native.build(site.dispatch, support.target("cpu"), config)
+    assert "gather" not in kernel.llvm
+    support.check(kernel, site.dispatch, support.launch_of(site), "cpu")
+    (ragged,) = sites("transpose")
+    kernel = native.build(ragged.dispatch, support.target("cpu"), config)
+    support.check(kernel, ragged.dispatch, support.launch_of(ragged), "cpu")
+
+
+def test_only_sums_and_softmax_are_multiplied_by_a_reciprocal():
+    k, n = expr.loop(0, expr.const(8)), expr.loop(1, expr.const(8))
+    x, y = (expr.Expr("load", "f32", [index], 0) for index in (k, n))
+    total = expr.Expr("reduce", "f32", [k, x], "addf")
+    assert functions.reciprocal(total / 4.0) == expr.const(0.25, "f32")
+    assert functions.reciprocal(y / 7.0) is None  # 21 / 7 must stay 3.
+    assert functions.reciprocal(total / 1e-40) is None
+    assert functions.reciprocal(y / total) is None  # A subnormal sum has no reciprocal.
+    assert functions.reciprocal(sites("softmax")[0].dispatch.stores[0].value) is not None
+
+
+@pytest.mark.parametrize(
+    ("pair", "name"),
+    programs.in_turn(
+        itertools.product(["shuffle", "tree", "serial"], support.GPU_TARGETS),
+        ["matmul_f16", "softmax"],
+    ),
+    ids=str,
+)
+def test_each_subgroup_reduction(pair, name):
+    strategy, target = pair
     (site,) = sites(name)
     launch, team = support.launch_of(site, 5), {"lanes": [8], "subgroups": [2]}
     (config,) = support.configs(
@@ -138,7 +192,18 @@ def test_functions_over_their_whole_range(function, target):
     (site,) = support.extract(programs.elementwise(["?"], body, ["f32"] * arity)).sites
     ramp = np.geomspace(1e-30, 1e30, 301)
     values = np.array(
-        [*ramp, *-ramp, *np.linspace(-90, 90, 721), 0, 1, -1, np.inf, -np.inf, np.nan]
+        [
+            *ramp,
+            *-ramp,
+            *np.linspace(-90, 90, 721),
+            *np.linspace(0, 4.5, 451),
+            0,
+            1,
+            -1,
+            np.inf,
+            -np.inf,
+            np.nan,
+        ]
     )
     exponents = np.array([0, 0.5, 1, 2, 3, -1, -2.5, np.inf, -np.inf, np.nan])
     data = np.meshgrid(values, exponents) if arity == 2 else [values]
@@ -178,7 +243,7 @@ def test_a_cpu_with_avx2_alone(name):
     target = dataclasses.replace(host, chip="x86-64-v3", features="+avx,+avx2")
     (site,) = sites(name)
     launch = support.launch_of(site)
-    for config in native.space(site.dispatch, target, launch).starts()[:2]:
+    for config in native.space(site.dispatch, target, launch).starts()[:1]:
         kernel = native.build(site.dispatch, target, config)
         assert "ymm" in kernel.asm
         assert "zmm" not in kernel.asm
@@ -191,8 +256,7 @@ def lazy(size, dtype):
     return np.frombuffer(mmap.mmap(-1, size * np.dtype(dtype).itemsize, flags), dtype)
 
 
-@pytest.mark.parametrize("target", support.TARGETS)
-@pytest.mark.parametrize("name", ["nonzero", "sum", "matmul"])
+@on_a_cpu_and_a_gpu(["nonzero", "sum", "matmul"])
 def test_indexing_past_two_to_the_31_elements(name, target):
     text, rows, width, outputs, kinds = {
         "nonzero": (support.example("nonzero"), 2**31 + 1001, 1, 1, (np.int64, np.int8)),

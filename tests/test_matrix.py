@@ -1,6 +1,8 @@
 """Matrix instructions, wide loads and the counters that explain a kernel's speed."""
 
 import dataclasses
+import functools
+import itertools
 import re
 
 import numpy as np
@@ -36,6 +38,7 @@ def prepared(text, target, size=43, **overrides):
     return native.build(site.dispatch, support.target(target), config), site.dispatch, launch
 
 
+@functools.cache
 def irees_matrix_kernel(target, dtype):
     p = programs.Builder(m=64, n=64, k=64)
     text = p.text(p.contract(p.arg("mk", dtype), p.arg("kn", dtype), p.empty("mn", "f32", "0.0")))
@@ -66,24 +69,30 @@ def test_a_wrong_lane_layout_would_be_noticed(monkeypatch):
         support.check(kernel, dispatch, Launch(), "hip:gfx1100")
 
 
-@pytest.mark.parametrize("target", CHIPS)
+RAGGED = {
+    "f16": ("matrix", programs.matmul("?", 264, 200, "f16"), 131),
+    "bf16": ("matrix", programs.matmul("?", 72, 520, "bf16", b="nk"), 5),
+    "staged": ("staged", programs.matmul("?", 136, 100), 131),
+    "few rows": ("reduce", programs.matmul("?", 72, 1500, "f16"), 19),
+    "few rows nk": ("reduce", programs.matmul("?", 71, 2056, "f16", b="nk"), 3),
+    "softmax": ("reduce", programs.softmax("?", 1000), 11),
+    "map": ("map", support.example("nonzero"), 5003),
+    "transpose": ("transpose", programs.transpose(45, "?"), 70),
+}
+
+
+# Matrix instructions differ from chip to chip. The other templates meet each vendor once.
 @pytest.mark.parametrize(
-    ("template", "text", "size"),
+    ("name", "target"),
     [
-        ("matrix", programs.matmul("?", 264, 200, "f16"), 131),
-        ("matrix", programs.matmul("?", 72, 520, "bf16", b="nk"), 5),
-        ("staged", programs.matmul("?", 136, 100), 131),
-        ("reduce", programs.matmul("?", 72, 1500, "f16"), 19),
-        ("reduce", programs.matmul("?", 71, 2056, "f16", b="nk"), 3),
-        ("reduce", programs.softmax("?", 1000), 11),
-        ("map", support.example("nonzero"), 5003),
-        ("transpose", programs.transpose(45, "?"), 70),
+        *itertools.product(["f16"], UNITS),
+        *itertools.product(["bf16"], list(CHIPS)[1:]),
+        *programs.in_turn(list(RAGGED)[2:], list(CHIPS)[:2]),
+        *programs.in_turn(list(RAGGED)[2:], list(CHIPS)[2:]),
     ],
-    ids=["f16", "bf16", "staged", "few rows", "few rows nk", "softmax", "map", "transpose"],
 )
-def test_default_configs_are_right_on_ragged_shapes_and_use_the_hardware(
-    target, template, text, size
-):
+def test_default_configs_are_right_on_ragged_shapes_and_use_the_hardware(name, target):
+    template, text, size = RAGGED[name]
     kernel, dispatch, launch = prepared(text, target, size, template=[template])
     support.check(kernel, dispatch, launch, target)
     assert kernel.resources["spill_bytes"] == 0
@@ -91,12 +100,20 @@ def test_default_configs_are_right_on_ragged_shapes_and_use_the_hardware(
     assert template == "transpose" or re.search(WIDE_LOAD, kernel.asm)
 
 
-@pytest.mark.parametrize("target", UNITS)
-@pytest.mark.parametrize(("a", "b"), [("km", "kn"), ("km", "nk")])
-def test_matrix_instructions_with_a_transposed_left_operand_and_bands(target, a, b):
-    text = programs.matmul(88, 70, 45, "f16", a=a, b=b, batch=2)
+@pytest.mark.parametrize(("target", "b"), programs.in_turn(UNITS, ["kn", "nk"]))
+def test_matrix_instructions_with_a_transposed_left_operand_and_bands(target, b):
+    text = programs.matmul(88, 70, 45, "f16", a="km", b=b, batch=2)
     overrides = {"template": ["matrix"], "group_m": [4], "register_m": [1], "subgroups_n": [2]}
     support.check(*prepared(text, target, workgroup_size=[128], **overrides), target)
+
+
+@pytest.fixture(scope="module")
+def pipelined():
+    overrides = {"template": ["matrix"], "stages": [3], "block_k": [32]}
+    found = prepared(programs.matmul(64, 64, 256, "f16"), "cuda:sm_90", **overrides)
+    assert "ldmatrix" in found[0].asm
+    support.check(*found, "cuda:sm_90")
+    return found
 
 
 @pytest.mark.parametrize(
@@ -108,11 +125,8 @@ def test_matrix_instructions_with_a_transposed_left_operand_and_bands(target, a,
     ],
     ids=["waits too little", "no barrier", "no commit"],
 )
-def test_a_broken_pipeline_of_asynchronous_copies_is_caught(old, new):
-    overrides = {"template": ["matrix"], "stages": [3], "block_k": [32]}
-    kernel, *rest = prepared(programs.matmul(64, 64, 256, "f16"), "cuda:sm_90", **overrides)
-    assert "ldmatrix" in kernel.asm
-    support.check(kernel, *rest, "cuda:sm_90")
+def test_a_broken_pipeline_of_asynchronous_copies_is_caught(pipelined, old, new):
+    kernel, *rest = pipelined
     with pytest.raises(WrongResult):
         support.check(
             dataclasses.replace(kernel, llvm=re.sub(old, new, kernel.llvm)), *rest, "cuda:sm_90"

@@ -1,5 +1,6 @@
 """Hands a run's winners back to IREE. An export is written only once it is shown to work."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +72,29 @@ def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Ex
             results.append(_write(store, runner, out / target.replace(":", "-"), card, choice))
     if subject.shapes is not None:  # Plain iree-compile does not read ONNX.
         (out / CONVERTED).write_bytes(subject.source)
+    if timed := [result for result in results if result.comparisons]:
+        try:
+            _record(store.folder, timed)
+        except (TilefarmError, OSError) as error:
+            if not isinstance(error.__context__, BlockingIOError):  # A sweep holds the run.
+                timed[0].notes.append(f"the whole program's times are not in the run: {error}")
     return results
+
+
+def _record(folder: Path, results: Sequence[Exported]) -> None:
+    """Keep the whole program's times in the run, in place of an earlier export's on those cards."""
+    rows = [
+        {"target": result.target, "card": result.card, "size": size, "driver": each.driver}
+        | {"untuned_us": each.untuned_us, "tuned_us": each.tuned_us, "speedup": each.speedup.value}
+        | {"speedup_low": each.speedup.low, "speedup_high": each.speedup.high}
+        for result in results
+        for size, comparisons in result.comparisons.items()
+        for each in comparisons
+    ]
+    cards = {(result.target, result.card) for result in results}
+    with contextlib.closing(Store(folder, write=True)) as store, store.transaction():
+        kept = [row for row in store.fact("whole", []) if (row["target"], row["card"]) not in cards]
+        store.put_fact("whole", [*kept, *rows])
 
 
 def _choose(
