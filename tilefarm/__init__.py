@@ -11,16 +11,33 @@ from typing import TYPE_CHECKING
 from tilefarm.errors import InputError, TilefarmError
 
 if TYPE_CHECKING:
-    from tilefarm.tuner.api import compile, extract, run, verify
-    from tilefarm.tuner.runs import Run, open
+    from tilefarm.codegen.grid import Grid
+    from tilefarm.tuner.api import bench, compile, extract, run, verify
+    from tilefarm.tuner.runs import Run, compare, open
+    from tilefarm.tuner.sampler import Sampler
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Run", "TilefarmError", "compile", "extract", "open", "run", "verify"]
-_LIGHT = {"Run": "runs", "open": "runs"}  # These need less than all of `api`.
+__all__ = [
+    "Grid",
+    "InputError",
+    "Run",
+    "Sampler",
+    "TilefarmError",
+    "bench",
+    "compare",
+    "compile",
+    "extract",
+    "open",
+    "run",
+    "verify",
+]
+_ELSEWHERE = dict.fromkeys(["Run", "compare", "open"], "tuner.runs")  # The rest are in tuner.api.
+_ELSEWHERE |= {"Grid": "codegen.grid", "Sampler": "tuner.sampler"}
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use: a machine that only compiles and times has no Ray, Optuna or pydantic.
     if name in __all__:
-        return getattr(importlib.import_module(f"tilefarm.tuner.{_LIGHT.get(name, 'api')}"), name)
+        module = importlib.import_module(f"tilefarm.{_ELSEWHERE.get(name, 'tuner.api')}")
+        return getattr(module, name)
     raise AttributeError(f"module 'tilefarm' has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """The Python API's calls that put a farm to work. The command line is built on it."""
 
-import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from tilefarm.codegen import codec, generators, program
 from tilefarm.codegen.iree import tools
 from tilefarm.errors import InputError
-from tilefarm.tuner import plan, running, search, sweep_file
+from tilefarm.tuner import benchmarking, lineup, plan, running, search, sweep_file
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.ray_farm import RayFarm, farm_for_short_work
 from tilefarm.tuner.runs import Run as Run
 from tilefarm.tuner.runs import StrPath
 from tilefarm.tuner.runs import open as open
+from tilefarm.tuner.sweep import LONGEST_SECONDS
 
 if TYPE_CHECKING:
     from tilefarm.tuner.rebuild import Verdict
@@ -47,6 +48,37 @@ def run_on(
     file = _load(sweep)
     folder = Path("runs", file.name) if out is None else Path(out)
     running.run(file, folder, farm, trials, progress)
+    return Run(folder)
+
+
+def bench(
+    sweep: SweepSource,
+    out: StrPath | None = None,
+    *,
+    address: str | None = None,
+    seconds: float | None = None,
+    progress: bool = True,
+) -> Run:
+    """Time a sweep's baselines and `configs`, or the baselines and winners of a run, with no search.
+
+    The samples are spread over at least `seconds`. `out` must not hold a run yet; by default it is
+    the first free one of `runs/NAME-bench`, `runs/NAME-bench-2` and so on.
+    """
+    seconds = benchmarking.SECONDS if seconds is None else seconds
+    if not 0 <= seconds <= LONGEST_SECONDS:
+        raise InputError(f"seconds should be from 0 to {LONGEST_SECONDS}, not {seconds:g}")
+    if out is not None:
+        benchmarking.refuse_taken(Path(out))
+    with farm_for_short_work(address) as farm:
+        if not isinstance(sweep, Mapping) and Path(sweep).is_dir():
+            name, chosen = Path(sweep).resolve().name, lineup.of_run(Path(sweep), farm)
+        else:
+            file = _load(sweep)
+            name, chosen = file.name, lineup.of_sweep(file, farm)
+        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        free = filter(benchmarking.is_free, (Path("runs", f"{name}-bench{e}") for e in endings))
+        folder = next(free) if out is None else Path(out)
+        benchmarking.run(chosen, folder, farm, seconds, progress)
     return Run(folder)
 
 

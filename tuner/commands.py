@@ -7,6 +7,7 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import tilefarm
@@ -60,6 +61,25 @@ def run(arguments: Namespace) -> None:
     )
     display.best(done.best())
     _next("export", done.folder, "-o", "tuned")
+
+
+def bench(arguments: Namespace) -> None:
+    done = tilefarm.bench(
+        _sweep(arguments), arguments.out, address=arguments.address, seconds=arguments.seconds
+    )
+    display.trials(done.trials(), ["samples", "noise"])
+    _next("compare", "EARLIER", done.folder)
+
+
+def compare(arguments: Namespace) -> None:
+    found = runs.compare(arguments.before, arguments.after, threshold=arguments.threshold)
+    _emit(arguments, partial(writers.encode, found.table), partial(display.comparison, found))
+    if arguments.out or arguments.format not in (None, "table"):
+        for what, before, after in found.differences.itertuples(index=False):
+            _say(f"{what}: {before}, and then {after}")
+    if found.regressed:
+        count = f"{found.table['regressed'].sum()} of {len(found.table)} kernels"
+        raise TilefarmError(f"{count} broke or slowed by over {100 * found.threshold:g}%")
 
 
 def check(arguments: Namespace) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import rich.box
+import rich.markup
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -14,6 +15,7 @@ from tilefarm.tuner.progress import duration
 from tilefarm.workers.timing import Ratio
 
 if TYPE_CHECKING:
+    from tilefarm.results.comparison import Comparison
     from tilefarm.tuner.export import Exported
     from tilefarm.tuner.plan import Plan
     from tilefarm.tuner.ranking import Ranking
@@ -24,7 +26,9 @@ _UNLIMITED = 10_000
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     console = Console(highlight=False)
-    table = Table(*header, box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(
+        *map(rich.markup.escape, header), box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False
+    )
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
@@ -74,7 +78,7 @@ def best(table: pd.DataFrame) -> None:
         "verdict",
     ]
     for card, rows in table.groupby("card", sort=False):
-        print(f"\n{card}")
+        print(f"\n{card}" + ": replayed, not measured" * bool(rows["replayed"].any()))
         _table(header, map(line, _rows(rows)))
         for note, noted in rows[rows["note"] != ""].groupby("note", sort=False):
             print(note if len(noted) == len(rows) else f"{', '.join(noted['dispatch'])}: {note}")
@@ -82,16 +86,48 @@ def best(table: pd.DataFrame) -> None:
         print("The run has no study: none of the program's dispatches can be tuned.")
 
 
-def trials(table: pd.DataFrame) -> None:
+def trials(table: pd.DataFrame, more: Sequence[str] = ()) -> None:
     def line(row: Any) -> list[object]:
         settings = (
             f"{k[6:]}={v}" for k, v in row.items() if k.startswith("param_") and pd.notna(v)
         )
-        config = "IREE's own kernel" if row["baseline"] else " ".join(settings)
-        return [*(row[name] for name in plain), _time(row["time_us"]), config, row["message"]]
+        config = " ".join(settings)
+        if row["baseline"]:
+            config = "IREE's own kernel" if row["generator"] == "iree" else f"{config} (baseline)"
+        figures = (_figure(name, row[name]) for name in more)
+        time = _time(row["time_us"])
+        return [*(row[name] for name in plain), time, *figures, config.strip(), row["message"]]
 
-    plain = ["trial", "dispatch", "size", "target", "status"]
-    _table([*plain, "time", "config", "message"], map(line, _rows(table)))
+    plain, more = ["trial", "dispatch", "size", "target", "status"], [*more, *_metrics(table)]
+    time = "time (replayed)" if table["replayed"].any() else "time"
+    names = (name.removeprefix("metric_") for name in more)
+    _table([*plain, time, *names, "config", "message"], map(line, _rows(table)))
+
+
+def _metrics(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if name.startswith("metric_")]
+
+
+def _figure(name: str, value: Any) -> str:
+    return "" if pd.isna(value) else format(value, ".1%" if name == "noise" else ".5g")
+
+
+def comparison(found: "Comparison") -> None:
+    def line(row: Any) -> list[object]:
+        ratio, low, high = (row[name] - 1 for name in ("ratio", "ratio_low", "ratio_high"))
+        change = "" if pd.isna(ratio) else f"{ratio:+.1%} ({low:+.1%} to {high:+.1%})"
+        times = [_time(row["before_us"]), _time(row["after_us"])]
+        return [*(row[name] for name in plain), *times, change, row["verdict"], row["note"]]
+
+    plain = ["dispatch", "size", "target", "kernel"]
+    plain += ["card"] * bool(found.table.duplicated(plain).any())
+    header = [*plain, "before", "after", "change in time", "verdict", "note"]
+    _table(header, map(line, _rows(found.table)))
+    if found.differences.empty:
+        print("\nThe devices, drivers and compilers were the same.")
+    else:
+        print()
+        _table(["what differed", "before", "after"], found.differences.to_numpy().tolist())
 
 
 def devices(found: "Sequence[DeviceInfo]") -> None:

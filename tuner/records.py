@@ -1,4 +1,7 @@
-"""Puts the tuner's objects into a store, which knows only JSON and bytes, and gets them back."""
+"""Puts the tuner's objects into a store, which knows only JSON and bytes, and gets them back.
+
+Classes whose modules load a compiler are imported late, so that reading a kernel stays quick.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -8,13 +11,13 @@ from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError
 from tilefarm.results import store as rows
 from tilefarm.results.store import Store
-from tilefarm.tuner.flag_sets import Contest
-from tilefarm.tuner.whole import Subject
 from tilefarm.workers import software
-from tilefarm.workers.device import DeviceInfo
 
 if TYPE_CHECKING:
+    from tilefarm.tuner.flag_sets import Contest
     from tilefarm.tuner.plan import Plan
+    from tilefarm.tuner.whole import Subject
+    from tilefarm.workers.device import DeviceInfo
 
 
 def put(store: Store, value: object) -> str:
@@ -40,6 +43,8 @@ def put_plan(store: Store, plan: "Plan") -> None:
         store.put_fact("sweep", resolved)
         store.put_fact("file", [str(plan.file.resolve("").absolute())])
         store.put_fact("versions", software.versions())
+        compilers = {getattr(study, "compiler", "") for study in plan.studies}
+        store.put_fact("compilers", sorted(compilers - {""}))
         store.put_fact("subject", [put(store, plan.subject)] if plan.subject else [])
         store.put_fact("flag_sets", {key: codec.dumps(each) for key, each in plan.contests.items()})
         store.put_fact("programs", [[*pair, digest] for pair, digest in programs.items()])
@@ -47,7 +52,9 @@ def put_plan(store: Store, plan: "Plan") -> None:
         store.put_fact("skipped", plan.skipped)
 
 
-def subject(store: Store) -> Subject:
+def subject(store: Store) -> "Subject":
+    from tilefarm.tuner.whole import Subject
+
     return codec.loads(Subject, store.blob(store.fact("subject")[0]))
 
 
@@ -57,7 +64,9 @@ def programs(store: Store) -> dict[tuple[str, str], Program]:
     return {(target, card): codec.loads(Program, store.blob(blob)) for target, card, blob in listed}
 
 
-def contests(store: Store) -> dict[str, Contest]:
+def contests(store: Store) -> "dict[str, Contest]":
+    from tilefarm.tuner.flag_sets import Contest
+
     return {key: codec.loads(Contest, text) for key, text in store.fact("flag_sets", {}).items()}
 
 
@@ -67,12 +76,14 @@ def kernel(store: Store, trial: rows.Trial) -> Kernel:
     return codec.loads(Kernel, store.blob(trial.kernel))
 
 
-def put_device(store: Store, device: DeviceInfo) -> None:
+def put_device(store: Store, device: "DeviceInfo") -> None:
     described = {"target": device.target.name, "card": device.card, "host": device.host}
     described |= {"driver": device.driver, "info": codec.dumps(device)}
     store.put_fact("devices", {**store.fact("devices", {}), device.name: described})
 
 
-def devices(store: Store) -> list[DeviceInfo]:
+def devices(store: Store) -> "list[DeviceInfo]":
     """Every device that the run has had."""
+    from tilefarm.workers.device import DeviceInfo
+
     return [codec.loads(DeviceInfo, each["info"]) for each in store.fact("devices", {}).values()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 
 from tilefarm.errors import InputError
-from tilefarm.results import tables, writers
+from tilefarm.results import change, comparison, tables, writers
 from tilefarm.results.store import Store, Study
 
 if TYPE_CHECKING:
@@ -147,6 +147,14 @@ class Run:
 def open(folder: StrPath) -> Run:
     """Read a run, finished or not."""
     return Run(folder)
+
+
+def compare(
+    before: StrPath, after: StrPath, *, threshold: float | None = None
+) -> comparison.Comparison:
+    """Two runs, or their folders. A `threshold` of 0.1 lets changes of under 10% pass."""
+    with Run(before)._store() as old, Run(after)._store() as new:
+        return comparison.compare(old, new, change.THRESHOLD if threshold is None else threshold)
 
 
 def _matching(

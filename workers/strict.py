@@ -59,9 +59,9 @@ def _pace_us() -> float:
 
 
 def block(
-    measure: Callable[..., Outcome], wait: float, seconds: float, last: bool, info: DeviceInfo
+    measure: Callable[..., Outcome], wait: float, seconds: float, info: DeviceInfo
 ) -> Outcome:
-    """`wait` seconds pass first. After the `last` block, the process is replaced.
+    """`wait` seconds pass first.
 
     On a CPU, the outcome's conditions have `paces_us`: one for each sample.
     """
@@ -78,9 +78,12 @@ def block(
     paces: list[float] = []
     with stopwatch.followed_by(lambda: paces.append(_pace_us())):
         outcome: Outcome = vitals.observed(measure, info)
-    if last:
-        child.retire()
     if not paces or not outcome.samples_us:
         return outcome
     paced = {"paces_us": paces[-len(outcome.samples_us) :]}
     return replace(outcome, conditions=outcome.conditions | paced)
+
+
+def start_afresh(info: DeviceInfo) -> None:
+    """The device's next job gets a new process."""
+    child.retire()
