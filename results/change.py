@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 THRESHOLD = 0.07  # Halfway, as a ratio, to a slowdown of 15%.
-ALIKE = 0.03  # Two blocks whose paces differ by this much count half.
+ALIKE = 0.03  # Two moments whose paces differ by this much count half.
 # A kernel's time varies as a power of the pace. This is the most that was seen; the least is 0.
 MOST_SENSITIVE = 1.75
-STRETCH = 5  # Neighbouring blocks share their luck, so they are resampled this many at a time.
-RESAMPLES = 400
+STRETCH = 6  # Neighbouring blocks share their luck, so they are resampled this many at a time.
+PARTS = 4  # of a block, each a moment: the machine changes within milliseconds
+RESAMPLES = 200
 # Standard errors in a half-interval. It is over 2 as runs differ by more than their parts do.
 WIDTH = 2.5
 
@@ -39,25 +40,37 @@ class Change:
         return "same" if within else "undecided"
 
 
-# One block of samples: their median time, and how long the machine then took over fixed work.
-Block = tuple[float, float]
+# Samples in a row: their times, and with each how long the machine then took over fixed work.
+Block = tuple[Sequence[float], Sequence[float]]
 
 
 def between(before: Sequence[Block], after: Sequence[Block]) -> Change:
-    """The median ratio over all pairs of blocks, weighted by how alike their paces are.
+    """The median ratio over all pairs of moments, weighted by how alike their paces are.
 
-    Each side needs at least two blocks, in the order in which they were taken.
+    Each side needs several blocks, in the order in which they were taken.
     """
-    old, new = (np.log(np.maximum(side, 1e-6)) for side in (before, after))
-    ratios, gaps = (new[None] - old[:, None]).reshape(-1, 2).T
     rng = np.random.default_rng(0)
-    weights = _resampled(len(old), rng)[:, :, None] * _resampled(len(new), rng)[:, None]
-    weights = weights.reshape(RESAMPLES, -1) / (1 + (gaps / ALIKE) ** 4)
-    medians, gap = _medians(ratios, weights), _medians(gaps, weights[:1])[0]
-    spread = WIDTH * medians[1:].std()
+    (old, old_counts), (new, new_counts) = _moments(before, rng), _moments(after, rng)
+    ratios, gaps = np.moveaxis(new[None] - old[:, None], -1, 0)
+    likeness = 1 / (1 + (gaps / ALIKE) ** 4)
+    i, j = np.nonzero(likeness > likeness.max() * 1e-3)
+    weights = old_counts[:, i] * new_counts[:, j] * likeness[i, j]
+    medians = _medians(ratios[i, j], weights[weights.any(axis=1)])
+    gap, spread = _medians(gaps[i, j], weights[:1])[0], WIDTH * medians.std()
     # What is left of the gap has moved the ratio by an amount that only the kernel knows.
     low, high = sorted([medians[0], medians[0] - MOST_SENSITIVE * gap])
     return Change(*map(math.exp, (medians[0] - gap, low - spread, high + spread, gap)))
+
+
+def _moments(blocks: Sequence[Block], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The logarithms of each moment's time and pace, and how often it counts in each resample."""
+    parts = [
+        (number, np.median(part, axis=1))
+        for number, block in enumerate(blocks)
+        for part in np.array_split(np.log(np.maximum(block, 1e-6)), min(PARTS, len(block[0])), 1)
+    ]
+    numbers, moments = zip(*parts, strict=True)
+    return np.array(moments), _resampled(len(blocks), rng)[:, numbers]
 
 
 def _resampled(blocks: int, rng: np.random.Generator) -> np.ndarray:

@@ -152,7 +152,7 @@ def _samples(trial: Trial, paced: bool) -> list[change.Block]:
     for block in trial.conditions[BLOCKS]:
         times = list(itertools.islice(samples, block["samples"]))
         paces = block.get("paces_us") or [1 / (block.get("clock_mhz") or 1)] * len(times)
-        blocks.append((statistics.median(times), statistics.median(paces) if paced else 1.0))
+        blocks.append((times, paces if paced else [1.0] * len(times)))
     return blocks
 
 

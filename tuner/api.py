@@ -59,7 +59,7 @@ def bench(
     seconds: float | None = None,
     progress: bool = True,
 ) -> Run:
-    """Time a sweep's baselines and `configs`, or the baselines and winners of a run, with no search.
+    """Time a sweep's baselines and `configs`, or a run's baselines and winners. No search.
 
     The samples are spread over at least `seconds`. `out` must not hold a run yet; by default it is
     the first free one of `runs/NAME-bench`, `runs/NAME-bench-2` and so on.
