@@ -152,18 +152,20 @@ class CpuMatmul(Template[Settings]):
             | {"block_k": block, "pack_a": False, "pack_b": m > 4, "prefetch": False}
             for panels, block in ((14, 8), (7, 16), (4, 32), (1, 64))
         ]
+        across = max(1, -(-n // self.native_width))
+        shapes = [(min(rows, m), min(vectors, across)) for rows, vectors in shapes]
+        shapes.sort(key=lambda shape: -across % shape[1] * 8 > across)  # A ragged panel is waste.
         # A packed block of b should leave room in the first-level cache for a strip of a.
         many = [
-            {"register_m": min(rows, m), "register_n": min(vectors, -(-n // self.native_width))}
-            | {"panels": panels, "block_k": min(depth // vectors, k)}
-            | {"pack_b": True, "prefetch": True}
-            for depth, panels in ((384, 1), (768, 1), (192, 2))
+            {"register_m": rows, "register_n": vectors, "panels": panels}
+            | {"block_k": min(depth // vectors, k), "pack_b": True, "prefetch": True}
+            for depth, panels in ((384, 1), (192, 2), (768, 1))
             for rows, vectors in shapes
         ]
         if k * n * bytes_of(self.element) <= SMALL_OPERAND:
             direct = {"pack_b": False, "prefetch": False}
             many[:0] = [
-                guess | direct | {"panels": -(-n // (guess["register_n"] * self.native_width))}
+                guess | direct | {"panels": -(-across // guess["register_n"])}
                 for guess in many[: len(shapes)]
             ]
         return [{**common, **guess} for guess in (few + many[:6] if m <= 16 else many)]
