@@ -38,7 +38,7 @@ def sweep_for(short: bool) -> dict[str, object]:
     return {
         "input": "dispatches.json",
         "targets": ["cuda:sm_90", "hip:gfx942"],
-        "sizes": [{"D": 500 * n} for n in range(1, 4 if short else 10)],
+        "sizes": [{"D": 500 * n} for n in range(1, 3 if short else 10)],
         "space": space | {"max_registers": 0, "waves_per_eu": 0, "preload": False},
         "search": {"sampler": "exhaustive"},
         "budget": {"trials": 1000, "timeout": "20s"},

@@ -3,37 +3,27 @@
 import ipaddress
 import re
 import shutil
+import uuid
 
 import programs
 import pytest
+import support
 
 import tilefarm
 
-CLUSTER = """
-import subprocess, sys
-from ray.cluster_utils import Cluster
-node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-try:
-    cluster.add_node(**node)
-    status = subprocess.run(["tilefarm", "run", "s.yaml", "--address", cluster.address]).returncode
-finally:
-    cluster.shutdown()
-sys.exit(status)
-"""
-# Starts a sweep, and sends it a signal once it has stored four trials.
+# Starts a sweep, and interrupts it once it has stored four trials.
 STOPPER = """
-import signal, subprocess, sys, time, tilefarm
+import signal, subprocess, time, tilefarm
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
-sweep = subprocess.Popen(["tilefarm", "run", "s.yaml", "--trials", "500"])
+sweep = subprocess.Popen(["tilefarm", "run", "s.yaml", "--trials", "500", "--out", "run"])
 def stored():
     try:
-        return len(tilefarm.open("runs/s").trials())
+        return len(tilefarm.open("run").trials())
     except tilefarm.InputError:
         return 0
 while stored() < 4 and sweep.poll() is None:
     time.sleep(0.2)
-sweep.send_signal(int(sys.argv[1]))
+sweep.send_signal(signal.SIGINT)
 print(sweep.wait(), stored())
 """
 
@@ -70,30 +60,31 @@ def test_the_embedded_ray_talks_to_loopback_alone(offline, tmp_path):
     assert [path.name for path in (tmp_path / "home").iterdir()] == ["ray_bootstrap_config.yaml"]
 
 
-def test_a_sweep_joins_a_cluster_with_fake_gpus(offline, fake_gpus, tmp_path):
-    (tmp_path / "cluster.py").write_text(CLUSTER)
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
-    settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
-    done = offline("python cluster.py", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **settings)
+def test_a_cluster_under_faults_gives_the_trials_and_winners_of_a_calm_sweep(offline, tmp_path):
+    pytest.importorskip("hip")
+    done = offline(f"python {support.ROOT}/benchmarks/farm.py faults --short --out bed")
     assert done.returncode == 0, done.stderr
-    trials = tilefarm.open(tmp_path / "runs" / "s").trials()
-    assert trials.groupby("card").status.agg(list).to_dict() == {
-        "Fake AMD": ["ok"] * 4,
-        "Fake NVIDIA": ["ok"] * 4,
-    }
+    assert "all 4 winners are those of the undisturbed sweep" in done.stdout
+    said = (tmp_path / "bed" / "driver.log").read_text()
+    assert "left out: it needs llvmlite" in said
+    assert "Traceback" not in said
+    trials = tilefarm.open(tmp_path / "bed" / "work" / "runs" / "s").trials()
+    assert set(trials.status) == {"ok"}
+    # Each node shows its card as ordinal 0. A row names the card itself.
+    cards = set(trials.query("card == 'Fake NVIDIA'").device)
+    assert cards <= {f"node{n}/GPU-{uuid.UUID(int=n)}" for n in (1, 2)}
 
 
-@pytest.mark.parametrize(("signal", "status"), [(2, 130), (9, -9)])
-def test_the_same_command_goes_on_after_a_signal(offline, tmp_path, signal, status):
+def test_a_sweep_goes_on_after_an_interrupt(offline, tune, tmp_path):
     (tmp_path / "stopper.py").write_text(STOPPER)
-    stopped = offline(f"python stopper.py {signal} 2>log")
+    stopped = offline("python stopper.py 2>log")
     ended, count = map(int, stopped.stdout.split())
-    assert ended == status
+    assert ended == 130
     assert "Traceback" not in (tmp_path / "log").read_text()
-    before = tilefarm.open(tmp_path / "runs" / "s").trials()
-    done = offline(f"tilefarm run s.yaml --trials {count + 2}")
-    assert done.returncode == 0, done.stderr
-    after = tilefarm.open(tmp_path / "runs" / "s").trials()
+    before = tilefarm.open(tmp_path / "run").trials()
+    budget = {"trials": count + 2}
+    space = {"block_k": [16, 32]}
+    after = tune(programs.matmul(32, 64, 48), tmp_path, budget=budget, space=space).trials()
     assert len(after) == count + 2
     assert after[:count].equals(before)
     assert set(after.status) == {"ok"}

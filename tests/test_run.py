@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+from dataclasses import replace
 from functools import partial
 
 import optuna
@@ -12,6 +13,8 @@ import pytest
 
 import tilefarm
 from tilefarm.results.store import Store
+from tilefarm.tuner import api
+from tilefarm.tuner.farm import LocalFarm
 
 MATMUL = programs.matmul("?", 64, 48)
 SIZES = [{"D": 2}, {"D": 33}]
@@ -46,6 +49,28 @@ def test_a_sweep_is_stored_and_resumed(tune, tmp_path):
     edited = tune(programs.matmul("?", 64, 40), tmp_path, sizes=SIZES[:1], budget={"trials": 2})
     assert list(edited.trials().trial) == [11, 12]
     assert len(edited.trials(outdated=True)) == 12
+
+
+def test_results_are_kept_only_while_all_that_they_depend_on_stays_the_same(tmp_path):
+    (tmp_path / "m.mlir").write_text(MATMUL)
+    sweep = {"input": tmp_path / "m.mlir", "targets": "hip:gfx942", "sizes": {"D": 2}}
+    with LocalFarm() as farm:
+        (study,) = api.make_plan(sweep, farm).studies
+        edits = {"sizes": SIZES, "space": {"unroll": 1}, "budget": {"trials": 7}, "name": "other"}
+        same, resized = api.make_plan(sweep | edits, farm).studies
+    assert same.key == study.key
+    program = study.program
+    changed = [
+        resized,
+        replace(study, site=replace(study.site, source=study.site.source + "// edited")),
+        replace(study, program=replace(program, flags=(*program.flags, "--iree-opt-level=O3"))),
+        replace(study, program=replace(program, iree_version="0")),
+        replace(study, problem=replace(study.problem, cold=False)),
+        replace(study, card="another"),
+    ]
+    assert len({study.key, *(each.key for each in changed)}) == 7
+    # This is the key under which release 0.1.0 stored the study's trials.
+    assert study.key == "KEY"
 
 
 def test_a_time_budget_alone_ends_the_sweep(tune):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -103,6 +104,32 @@ def test_a_lost_workers_job_is_tried_again_but_not_for_ever():
         farm.losses = 2
         with pytest.raises(JobFailed, match="2 workers died"):
             farm.call(PID)
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_a_signal_from_outside_is_not_held_against_a_job_the_first_time(farm, tmp_path, name):
+    once = f"""
+import os, signal
+if not os.path.exists({str(tmp_path / "sent")!r}):
+    os.mkdir({str(tmp_path / "sent")!r})
+    signal.raise_signal(signal.{name})
+"""
+    said = []
+    farm.report = lambda *event: said.append(event)
+    assert farm.call(Job(partial(exec, once), 600)) is None
+    assert [(kind, name in message) for _, kind, message in said] == [("lost", True)]
+
+
+def test_large_data_is_sent_once():
+    class Counting(LocalFarm):
+        def _share(self, data):
+            return lambda: fetched.append(len(data)) or data
+
+    fetched, data = [], os.urandom(3 << 20)
+    with Counting() as farm:
+        sums = [farm.call(Job(partial(zlib.crc32, data, start), 30)) for start in range(3)]
+    assert sums == [zlib.crc32(data, start) for start in range(3)]
+    assert fetched == [len(data)]
 
 
 def test_a_job_for_a_card_that_is_not_there_fails_at_once(farm):
