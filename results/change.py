@@ -17,8 +17,9 @@ MOST_SENSITIVE = 1.75
 STRETCH = 6  # Neighbouring blocks share their luck, so they are resampled this many at a time.
 PARTS = 4  # of a block, each a moment: the machine changes within milliseconds
 RESAMPLES = 200
-# Standard errors in a half-interval. It is over 2 as runs differ by more than their parts do.
-WIDTH = 2.5
+# The interval allows for the standard error, and for a share of the scatter between like moments:
+# what causes that scatter can also last for a whole run. These were fitted to cover 95% of pairs.
+ERRORS, SCATTER = 1.5, 0.65
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ def between(before: Sequence[Block], after: Sequence[Block]) -> Change:
     i, j = np.nonzero(likeness > likeness.max() * 1e-3)
     weights = old_counts[:, i] * new_counts[:, j] * likeness[i, j]
     medians = _medians(ratios[i, j], weights[weights.any(axis=1)])
-    gap, spread = _medians(gaps[i, j], weights[:1])[0], WIDTH * medians.std()
+    gap = _medians(gaps[i, j], weights[:1])[0]
+    scatter = _medians(abs(ratios[i, j] - medians[0]), weights[:1])[0]
+    spread = math.hypot(ERRORS * medians.std(), SCATTER * scatter)
     # What is left of the gap has moved the ratio by an amount that only the kernel knows.
     low, high = sorted([medians[0], medians[0] - MOST_SENSITIVE * gap])
     return Change(*map(math.exp, (medians[0] - gap, low - spread, high + spread, gap)))

@@ -15,7 +15,9 @@ from tilefarm.results.change import Change
 from tilefarm.results.store import Store, Study, Trial
 
 BASELINE, WINNER = "baseline", "winner"
-BLOCKS = "blocks"  # the key, among a benchmarked trial's conditions, of each block's own
+# Keys of a benchmarked trial's conditions: the rows that it stands for, each block's own conditions,
+# and, by `identity`, its time over that of each earlier kernel that was timed beside it.
+ROLES, BLOCKS, AGAINST = "roles", "blocks", "against"
 # A tuning run's times come from one moment. How far off that may be, on a CPU and on a GPU:
 ONE_MOMENT = {True: 1.5, False: 1.05}
 _NAMES = ["dispatch", "size", "target", "card", "kernel"]
@@ -45,14 +47,18 @@ def label(config: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in sorted(config.items()))
 
 
+def identity(trial: Trial) -> str:
+    return f"{trial.kernel}@{trial.finished}"
+
+
 def roles(store: Store, study: Study) -> dict[str, Trial]:
     """What a benchmark was asked to time; of a tuning run, the baseline and the winner."""
     baseline, final = store.baseline(study.key), store.final(study.key)
     if baseline is None:
         return {}
-    if "roles" in baseline.conditions:
+    if ROLES in baseline.conditions:
         trials = store.trials(study.key)
-        return {role: trial for trial in trials for role in trial.conditions.get("roles", ())}
+        return {role: trial for trial in trials for role in trial.conditions.get(ROLES, ())}
     return {BASELINE: baseline} | ({WINNER: store.trial(final.trial)} if final else {})
 
 
@@ -131,7 +137,10 @@ def _judged(old: _Row | None, new: _Row | None, threshold: float) -> dict[str, A
     if old.study.replayed or new.study.replayed:
         return {"verdict": "undecided", "note": "replayed, not measured"}
     notes = []
-    if BLOCKS in old.trial.conditions and BLOCKS in new.trial.conditions:
+    if paired := new.trial.conditions.get(AGAINST, {}).get(identity(old.trial)):
+        found = Change(*paired)
+        notes.append("timed side by side")
+    elif BLOCKS in old.trial.conditions and BLOCKS in new.trial.conditions:
         paced = old.study.card == new.study.card
         found = change.between(_samples(old.trial, paced), _samples(new.trial, paced))
         if abs(found.unmatched - 1) > change.ALIKE:

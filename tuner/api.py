@@ -57,12 +57,14 @@ def bench(
     *,
     address: str | None = None,
     seconds: float | None = None,
+    against: StrPath | None = None,
     progress: bool = True,
 ) -> Run:
     """Time a sweep's baselines and `configs`, or a run's baselines and winners. No search.
 
     The samples are spread over at least `seconds`. `out` must not hold a run yet; by default it is
-    the first free one of `runs/NAME-bench`, `runs/NAME-bench-2` and so on.
+    the first free one of `runs/NAME-bench`, `runs/NAME-bench-2` and so on. The kernels of the run
+    `against` are timed again beside the new ones, and a comparison with it uses those times.
     """
     seconds = benchmarking.SECONDS if seconds is None else seconds
     if not 0 <= seconds <= LONGEST_SECONDS:
@@ -75,6 +77,8 @@ def bench(
         else:
             file = _load(sweep)
             name, chosen = file.name, lineup.of_sweep(file, farm)
+        if against is not None:
+            lineup.add_earlier(chosen, Path(against))
         endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         free = filter(benchmarking.is_free, (Path("runs", f"{name}-bench{e}") for e in endings))
         folder = next(free) if out is None else Path(out)

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.space import Config, key_of
 from tilefarm.errors import InputError
 from tilefarm.results import comparison
-from tilefarm.results.store import FILE, Store
+from tilefarm.results.store import FILE, Store, Trial
 from tilefarm.tuner import finals, records, running
 from tilefarm.tuner.farm import Farm
 from tilefarm.tuner.lineup import Lineup
@@ -22,10 +22,10 @@ from tilefarm.tuner.progress import Progress
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Job, Task
 from tilefarm.tuner.trying import BASELINE_SECONDS, Trying, _outcome
-from tilefarm.workers import strict
+from tilefarm.workers import strict, timing
 from tilefarm.workers.jobs import Outcome
 
-SECONDS = 15.0  # over which a card's samples are spread, at the least
+SECONDS = 20.0  # over which a card's samples are spread, at the least
 PASSES = 4  # over all of a card's studies, each in a fresh process
 ROUNDS = 12  # blocks of each kernel in one pass
 ROUNDS_SECONDS = 3.0  # For each kernel. Slow ones get fewer rounds.
@@ -38,6 +38,11 @@ class _Entry:
     kernel: Kernel | None = None
     first: Outcome | None = None  # of its check, or else of what went wrong later
     blocks: list[Outcome] = field(default_factory=list)
+    earlier: Trial | None = None  # Its kernel is an earlier run's, and gets no row in this one.
+
+    @property
+    def rounds_us(self) -> list[float]:
+        return [statistics.median(block.samples_us) for block in self.blocks if self.good]
 
     @property
     def good(self) -> bool:
@@ -67,6 +72,8 @@ def run(lineup: Lineup, folder: Path, farm: Farm, seconds: float, shown: bool) -
         records.put_plan(store, plan)
         bench = _Bench(Trying(store, plan.file.sweep.budget.timeout), farm, progress)
         entries = {study: _entries(lineup.configs[study]) for study in plan.studies}
+        for study, trial, kernel in lineup.earlier:
+            entries[study].append(_Entry(trial.config, kernel=kernel, earlier=trial))
         cards = defaultdict(dict[Study, list[_Entry]])
         for study, own in entries.items():
             cards[study.card][study] = own
@@ -101,7 +108,7 @@ class _Bench:
             ):
                 entry.first = Outcome("invalid", "the baseline failed, so nothing can check it")
                 continue
-            built = yield from self.trying.build(study, entry.config)
+            built = entry.kernel or (yield from self.trying.build(study, entry.config))
             if isinstance(built, Kernel):
                 entry.kernel = built
                 built = yield from self.trying.check(study, built)
@@ -143,21 +150,33 @@ class _Bench:
                 return
 
     def record(self, study: Study, entries: Sequence[_Entry]) -> None:
-        trials = [
-            self.trying.record(
-                study, entry.config, entry.kernel, _whole(entry), {"roles": entry.roles}
+        for entry in entries:
+            if entry.earlier and entry.first and study.timed and not entry.good:
+                why = f"{entry.first.status}: {entry.first.message}"
+                self.progress.note(f"{study.title}: an earlier kernel cannot be timed here: {why}")
+        trials, rounds = [], {}
+        for entry in (entry for entry in entries if not entry.earlier):
+            noted = {comparison.ROLES: entry.roles, comparison.AGAINST: _against(entry, entries)}
+            trials.append(
+                self.trying.record(study, entry.config, entry.kernel, _whole(entry), noted)
             )
-            for entry in entries
-        ]
-        if not entries[0].good:
-            return
-        rounds = {
-            str(trial.trial): [statistics.median(b.samples_us) for b in entry.blocks if entry.good]
-            for trial, entry in zip(trials, entries, strict=True)
-        }
-        final = finals.decide(trials[0], trials[1:], rounds, trials[0].device)
-        with self.trying.store.transaction():
-            self.trying.store.put(final)
+            rounds[str(trials[-1].trial)] = entry.rounds_us
+        if entries[0].good:
+            with self.trying.store.transaction():
+                self.trying.store.put(
+                    finals.decide(trials[0], trials[1:], rounds, trials[0].device)
+                )
+
+
+def _against(entry: _Entry, entries: Sequence[_Entry]) -> dict[str, tuple[float, ...]]:
+    """Its time over that of each earlier kernel, round by round, with the interval."""
+    return {
+        comparison.identity(other.earlier): astuple(
+            timing.speedup(entry.rounds_us, other.rounds_us)
+        )
+        for other in entries
+        if other.earlier and other.good and entry.good
+    }
 
 
 def _whole(entry: _Entry) -> Outcome:

@@ -27,7 +27,11 @@ EXAMPLES = {
         "sweep.yaml --trials 200 --out runs/long",
         "sweep.yaml --address auto",
     ],
-    "bench": ["sweep.yaml --out runs/before", "runs/mlp --out runs/today --seconds 30"],
+    "bench": [
+        "sweep.yaml --out runs/before",
+        "sweep.yaml --out runs/after --against runs/before",
+        "runs/mlp --seconds 60",
+    ],
     "compare": ["runs/before runs/after", "runs/before runs/after --threshold 10% --format csv"],
     "extract": ["sweep.yaml -o dispatches.json"],
     "devices": ["", "--address head:6379"],
@@ -107,6 +111,9 @@ def _parser() -> argparse.ArgumentParser:
     bench = command("bench", text, "sweep", "or", "address")
     bench.add_argument("--out", metavar="DIR", help="a new folder (default: runs/NAME-bench)")
     bench.add_argument("--seconds", type=float, help="spread the samples over this long")
+    bench.add_argument(
+        "--against", metavar="DIR", help="time this run's kernels beside the new ones"
+    )
 
     compare = command("compare", "compare two runs; exit with 1 on a regression", "table")
     compare.add_argument("before", metavar="BEFORE", help="a run's folder")

@@ -65,10 +65,14 @@ def run(arguments: Namespace) -> None:
 
 def bench(arguments: Namespace) -> None:
     done = tilefarm.bench(
-        _sweep(arguments), arguments.out, address=arguments.address, seconds=arguments.seconds
+        _sweep(arguments),
+        arguments.out,
+        address=arguments.address,
+        seconds=arguments.seconds,
+        against=arguments.against,
     )
     display.trials(done.trials(), ["samples", "noise"])
-    _next("compare", "EARLIER", done.folder)
+    _next("compare", arguments.against or "EARLIER", done.folder)
 
 
 def compare(arguments: Namespace) -> None:

@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
+import json
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.space import Config, Space
 from tilefarm.errors import InputError
 from tilefarm.results import comparison
-from tilefarm.results.store import Store
+from tilefarm.results.store import Store, Trial
 from tilefarm.tuner import plan, records, sweep_file
 from tilefarm.tuner.farm import Farm
 from tilefarm.tuner.study import Study
@@ -24,6 +28,7 @@ REPLAYED = "a recorded space has no kernels to time"
 class Lineup:
     plan: plan.Plan
     configs: dict[Study, dict[str, Config]]  # by role, which names a row of a comparison
+    earlier: list[tuple[Study, Trial, Kernel]] = dataclasses.field(default_factory=list)
 
 
 def _baselines(planned: plan.Plan) -> Lineup:
@@ -76,26 +81,49 @@ def of_run(folder: Path, farm: Farm) -> Lineup:
     """The run's sweep is planned again, so its files are read and compiled as they are today."""
     with contextlib.closing(Store(folder)) as store, tempfile.TemporaryDirectory() as spare:
         lineup = _baselines(plan.make(_sweep_of(store, Path(spare)), farm, records.contests(store)))
-        earlier = [(study, comparison.roles(store, study)) for study in store.studies()]
-    for study, configs in lineup.configs.items():
+        for study, role, trial in _counterparts(lineup.plan, store):
+            if trial.baseline:
+                lineup.configs[study][role] = study.baseline_config
+            elif trial.config in study.space:
+                lineup.configs[study][role] = trial.config
+            else:
+                lineup.plan.notes.append(f"{study.title}: trial {trial.trial} no longer applies")
+    return lineup
+
+
+def add_earlier(lineup: Lineup, folder: Path) -> None:
+    """Time the kernels that a run stored, byte for byte, beside their counterparts."""
+    with contextlib.closing(Store(folder)) as store:
+        if _arguments(store.fact("sweep", {})) != _arguments(lineup.plan.file.sweep.model_dump()):
+            lineup.plan.notes.append(f"{folder} had other arguments, so its kernels are not timed")
+            return
+        found = {
+            (study, trial.trial): (study, trial, records.kernel(store, trial))
+            for study, role, trial in _counterparts(lineup.plan, store)
+            if trial.time_us and trial.kernel and role in lineup.configs[study]
+        }
+    lineup.earlier.extend(found.values())
+
+
+def _arguments(sweep: dict[str, Any]) -> str:
+    return json.dumps([sweep.get("inputs"), (sweep.get("kernel") or {}).get("arguments")])
+
+
+def _counterparts(planned: plan.Plan, store: Store) -> Iterator[tuple[Study, str, Trial]]:
+    """For each study, a run's trials by role: of the same card, or else of its target."""
+    stored = store.studies()
+    for study in planned.studies:
         alike = [
-            (old.card != study.card, roles)
-            for old, roles in earlier
+            old
+            for old in stored
             if (old.dispatch, old.target) == (study.name, study.target.name)
             if set(old.sizes) & set(study.sizes)
         ]
         if not alike:
-            lineup.plan.notes.append(
-                f"{study.title} is not in {folder}: only its baseline is timed"
-            )
-        for role, trial in min(alike, key=lambda pair: pair[0], default=(0, {}))[1].items():
-            if trial.baseline:
-                configs[role] = study.baseline_config
-            elif trial.config in study.space:
-                configs[role] = trial.config
-            else:
-                lineup.plan.notes.append(f"{study.title}: trial {trial.trial} no longer applies")
-    return lineup
+            planned.notes.append(f"{study.title} is not in {store.folder}")
+            continue
+        old = next((old for old in alike if old.card == study.card), alike[0])
+        yield from ((study, role, trial) for role, trial in comparison.roles(store, old).items())
 
 
 def _sweep_of(store: Store, spare: Path) -> SweepFile:

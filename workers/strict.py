@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -63,7 +65,7 @@ def block(
 ) -> Outcome:
     """`wait` seconds pass first.
 
-    On a CPU, the outcome's conditions have `paces_us`: one for each sample.
+    On a CPU, the conditions have `paces_us`: for each sample, from just before and after.
     """
     child.allow(wait + seconds)
     if info.target.is_gpu:  # An idle card lowers its clocks, so it is kept at work.
@@ -80,7 +82,8 @@ def block(
         outcome: Outcome = vitals.observed(measure, info)
     if not paces or not outcome.samples_us:
         return outcome
-    paced = {"paces_us": paces[-len(outcome.samples_us) :]}
+    around = [round(math.sqrt(a * b), 3) for a, b in itertools.pairwise([paces[0], *paces])]
+    paced = {"paces_us": around[-len(outcome.samples_us) :]}
     return replace(outcome, conditions=outcome.conditions | paced)
 
 
