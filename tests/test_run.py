@@ -70,7 +70,7 @@ def test_results_are_kept_only_while_all_that_they_depend_on_stays_the_same(tmp_
     ]
     assert len({study.key, *(each.key for each in changed)}) == 7
     # This is the key under which release 0.1.0 stored the study's trials.
-    assert study.key == "KEY"
+    assert study.key == "336ff3cfcbd874c9d1461fed"
 
 
 def test_a_time_budget_alone_ends_the_sweep(tune):
