@@ -1,44 +1,67 @@
-"""The default Optuna sampler. It proposes only configs that fit the chip and are not yet tried.
+"""The default search as an Optuna sampler, for tilefarm's own studies and for any other."""
 
-It starts with the generator's guesses and a few random configs. Then it takes the config with the
-most expected improvement, among a random pool and the neighbours of the best so far.
-"""
-
-import itertools
-import math
+import contextlib
 import random
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from threadpoolctl import ThreadpoolController
 
-from tilefarm.codegen.space import Config, Domain, key_of
-from tilefarm.tuner.surrogate import Surrogate
-
-GUESSES, RANDOM_STARTS = 8, 4
-POOL, LEADERS = 1000, 6
-MODELLED = 300  # The model sees the best half of this many trials, and a sample of the others.
-REFIT_GROWTH = 1.35
+from tilefarm.codegen.space import Config, Domain
+from tilefarm.tuner import inferred
+from tilefarm.tuner.guide import Guide, History
+from tilefarm.tuner.transfer import Source
 
 
 class Exhausted(Exception):
     """Every config of the space has been tried."""
 
 
-class SpaceSampler(optuna.samplers.BaseSampler):
-    def __init__(self, space: Domain, seed: int) -> None:
-        self._space, self._rng = space, random.Random(seed)
-        self._stream = space.shuffled(self._rng)
-        self._guesses, self._pool = space.starts()[:GUESSES], dict[str, Config]()
-        self._chosen: dict[int, Config] = {}
-        self._values = {name: values for name, values in space.values().items() if values}
-        self._features: dict[str, list[float]] = {}
-        self._model, self._fitted = Surrogate(len(self._encode({}))), 0
-        self._threads = ThreadpoolController()
+class Sampler(optuna.samplers.BaseSampler):
+    """A Gaussian process on ranks, for one objective. It learns from failed and pruned trials too.
+
+    With a `space`, such as a `Grid`, it proposes only that space's valid configs, once each, and
+    stops `study.optimize` when none is left. Without one, it learns the parameters and how they
+    depend on each other from the trials. `history` holds earlier studies of a similar problem.
+    """
+
+    def __init__(
+        self,
+        space: Domain | None = None,
+        seed: int | None = None,
+        history: Sequence[optuna.Study] | History = (),
+        tried: Source | None = None,
+    ) -> None:
+        """`tried` holds results for this very problem that the study lacks."""
+        self._space, self._rng, self._tried = space, random.Random(seed), tried
+        if not callable(history):
+            history = [self._source(study) for study in history].copy
+        self._history, self._lock = history, threading.RLock()
+        self._random = optuna.samplers.RandomSampler(self._rng.getrandbits(32))
+        self._follow(None)
+
+    def _follow(self, study: optuna.Study | None) -> None:
+        self._study = study and (study.study_name, id(study._storage))
+        self._guide: Guide | None = None
+        self._inferred: inferred.Inferred | None = None
+        self._chosen: dict[int, Config] = {}  # by trial, until it has ended
+        self._ended: set[int] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model is rebuilt from the study."""
+        return {**vars(self), "_lock": None, "_guide": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+        self._follow(None)
+
+    def reseed_rng(self) -> None:
+        self._rng.seed()
+        self._random.reseed_rng()
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
@@ -58,77 +81,78 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         param_distribution: BaseDistribution,
     ) -> Any:
         """A whole config is chosen for a trial's first parameter, and answers the others."""
-        if trial.number not in self._chosen:
-            others = [t for t in study.get_trials(deepcopy=False) if t.params]
-            # Idle BLAS threads spin, and would disturb a CPU that is being timed.
-            with self._threads.limit(limits=1):
-                self._chosen[trial.number] = self._choose(others)
-        return self._chosen[trial.number][param_name]
+        with self._lock:
+            if self._study != (study.study_name, id(study._storage)):
+                self._raise_error_if_multi_objective(study)
+                self._follow(study)
+            if trial.number not in self._chosen:
+                config = self._caught_up(study).ask()
+                if config is None and self._space:
+                    raise Exhausted("every config of the space has been tried")
+                self._chosen[trial.number] = config or {}
+            config = self._chosen[trial.number]
+        with contextlib.suppress(LookupError, ValueError):  # The config has no value that suits.
+            value = config[param_name]
+            value = value if self._space else inferred.value_of(value, param_distribution)
+            if param_distribution._contains(param_distribution.to_internal_repr(value)):
+                return value
+        return self._random.sample_independent(study, trial, param_name, param_distribution)
 
-    def _choose(self, trials: Sequence[FrozenTrial]) -> Config:
-        seen = {key_of(trial.params) for trial in trials}
-        if guess := next((c for c in self._guesses if key_of(c) not in seen), None):
-            return guess
-        self._pool = {key: config for key, config in self._pool.items() if key not in seen}
-        fresh = (config for config in self._stream if key_of(config) not in seen)
-        self._pool |= {key_of(c): c for c in itertools.islice(fresh, POOL - len(self._pool))}
-        if not self._pool:
-            raise Exhausted
-        done = sorted((t for t in trials if t.state.is_finished()), key=_time)
-        if (
-            len(trials) < len(self._guesses) + RANDOM_STARTS
-            or not done
-            or _time(done[0]) == math.inf
-        ):
-            return next(iter(self._pool.values()))
-        leaders = (t.params for t in done[:LEADERS] if t.params in self._space)
-        near = {key_of(c): c for leader in leaders for c in self._space.neighbours(leader)}
-        candidates = [config for key, config in (self._pool | near).items() if key not in seen]
-        pending = [t.params for t in trials if t.state == TrialState.RUNNING]
-        costs = [self._space.cost(config) for config in candidates]
-        return candidates[int(np.argmax(self._scores(done, pending, candidates) / costs))]
+    def after_trial(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        state: TrialState,
+        values: Sequence[float] | None,
+    ) -> None:
+        with self._lock:
+            if self._space and self._guide and self._guide.exhausted():
+                with contextlib.suppress(RuntimeError):  # It raises outside `optimize`.
+                    study.stop()
 
-    def _scores(
-        self, done: list[FrozenTrial], pending: list[Config], candidates: list[Config]
-    ) -> np.ndarray:
-        count = len(done)
-        if count > MODELLED:
-            done = done[: MODELLED // 2] + self._rng.sample(done[MODELLED // 2 :], MODELLED // 2)
-        # Ranks are blind to outliers, and squaring them spreads out the fast end.
-        times = np.array([_time(trial) for trial in done])
-        y = (times[:, None] < times).mean(1) ** 2
-        x, y = self._matrix([t.params for t in done]), (y - y.mean()) / (y.std() or 1)
-        if count >= self._fitted * REFIT_GROWTH:
-            self._model.fit(x, y)
-            self._fitted = count
-        return self._model.improvement(x, y, self._matrix(pending), self._matrix(candidates))
+    def _config(self, trial: FrozenTrial) -> Config:
+        return trial.params if self._space else inferred.config_of(trial)
 
-    def _matrix(self, configs: list[Config]) -> np.ndarray:
-        keys = [key_of(config) for config in configs]
-        for key, config in zip(keys, configs, strict=True):
-            if key not in self._features:
-                self._features[key] = self._encode(config)
-        width = len(self._encode({}))
-        return np.array([self._features[key] for key in keys]).reshape(len(keys), width)
+    def _source(self, study: optuna.Study) -> Source:
+        ended = [t for t in study.get_trials(deepcopy=False) if t.state.is_finished()]
+        return Source([self._config(t) for t in ended], [_loss(study, t) for t in ended])
 
-    def _encode(self, config: Config) -> list[float]:
-        """Numbers on a logarithmic scale from 0 to 1, and a flag for each word."""
-        row: list[float] = []
-        for name, values in self._values.items():
-            value = config.get(name, values[0])
-            if not all(isinstance(v, int) and v >= 0 for v in [value, *values]):
-                row += [value == option for option in values]
-                continue
-            numbers = [int(option) for option in values]
-            shift = 0 in numbers
-            low, high, here = (
-                math.log2(n + shift or 1) for n in (min(numbers), max(numbers), value)
-            )
-            row.append((here - low) / (high - low or 1))
-            if any(n & (n - 1) for n in numbers):
-                row.append(value & (value - 1) == 0)
-        return row
+    def _caught_up(self, study: optuna.Study) -> Guide:
+        """The guide, told of all that has happened in the study, in other processes too."""
+        trials = study.get_trials(deepcopy=False)
+        news = [trial for trial in trials if trial.number not in self._ended]
+        known, ended = self._inferred, (t for t in news if t.state.is_finished() and t.params)
+        if not self._space and not (known and all(map(known.explains, ended))):
+            now = self._inferred = inferred.Inferred([t for t in trials if t.state.is_finished()])
+            if not known or (known.distributions, known.rules) != (now.distributions, now.rules):
+                self._guide = None
+        space = self._space or self._inferred
+        assert space
+        if self._guide is None:
+            # Processes that share a seed and a study must not start alike.
+            seed = self._rng.getrandbits(32) + len(trials)
+            self._guide, self._ended, news = Guide(space, seed, self._history), set(), trials
+            for result in (
+                zip(self._tried.configs, self._tried.times, strict=True) if self._tried else ()
+            ):
+                self._guide.tell(*result)
+        for trial in news:
+            config, chosen = self._config(trial), self._chosen.get(trial.number)
+            if trial.state.is_finished():
+                self._ended.add(trial.number)
+                if config:
+                    self._guide.tell(config, _loss(study, trial))
+                if self._chosen.pop(trial.number, None) and chosen and chosen != config:
+                    self._guide.withdraw(chosen)
+            elif chosen or (config and config in space):
+                self._guide.start(chosen or config)
+        return self._guide
 
 
-def _time(trial: FrozenTrial) -> float:
-    return math.inf if trial.value is None else trial.value
+SpaceSampler = Sampler
+
+
+def _loss(study: optuna.Study, trial: FrozenTrial) -> float | None:
+    if trial.state != TrialState.COMPLETE or trial.value is None:
+        return None
+    return -trial.value if study.direction == StudyDirection.MAXIMIZE else trial.value

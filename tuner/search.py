@@ -1,7 +1,9 @@
 """One study's search, as an Optuna study that is asked for configs and told their times."""
 
 import contextlib
+import importlib.util
 import inspect
+import itertools
 import random
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,12 +17,22 @@ from optuna.trial import TrialState
 from tilefarm.codegen.space import Config, Domain, key_of
 from tilefarm.errors import InputError
 from tilefarm.results.store import Trial
-from tilefarm.tuner.sampler import Exhausted, SpaceSampler
+from tilefarm.tuner.guide import History
+from tilefarm.tuner.sampler import Exhausted, Sampler
 from tilefarm.tuner.sweep_file import suggest
+from tilefarm.tuner.transfer import Source
 
 # Another sampler knows nothing of the chip's limits. After this many proposals that break them or
 # repeat a trial, a random config takes the turn.
 REJECTIONS = 20
+NEEDS = {"gp": "torch", "cmaes": "cmaes"}  # Optuna imports these only in the middle of a search.
+
+
+def name_of(choice: object) -> str:
+    """A sampler's name, given as `tpe` or `TPESampler`, in one spelling. Empty for an object."""
+    if isinstance(choice, BaseSampler):
+        return ""
+    return "default" if choice is None else str(choice).lower().removesuffix("sampler")
 
 
 def _samplers() -> dict[str, type[BaseSampler]]:
@@ -32,12 +44,16 @@ def _samplers() -> dict[str, type[BaseSampler]]:
 
 
 def sampler_for(choice: object, seed: int) -> BaseSampler | None:
-    """The sampler that a sweep names, as `tpe` or `TPESampler`, or gives. None for the default."""
-    if choice is None or isinstance(choice, BaseSampler):
+    """The Optuna sampler that a sweep names or gives. None for `default` and `exhaustive`."""
+    name, known, ours = name_of(choice), _samplers(), ("default", "exhaustive")
+    if isinstance(choice, BaseSampler):
         return choice
-    name, known = str(choice).lower().removesuffix("sampler"), _samplers()
+    if name in ours:
+        return None
     if name not in known:
-        raise InputError(f"Optuna has no sampler {choice!r}. {suggest(name, known)}")
+        raise InputError(f"Optuna has no sampler {choice!r}. {suggest(name, [*ours, *known])}")
+    if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
+        raise InputError(f"Optuna's {known[name].__name__} needs the package {NEEDS[name]}")
     kind = known[name]
     with warnings.catch_warnings(action="ignore"):  # Some are marked as experimental.
         return kind(**{"seed": seed} if "seed" in inspect.signature(kind).parameters else {})
@@ -82,30 +98,57 @@ def rebuild(
 
 
 class Search:
-    def __init__(self, space: Domain, stored: Sequence[Trial], seed: int, choice: object) -> None:
-        seed += len(stored)  # A resumed search must not draw the same configs again.
-        self._space, self._random = space, space.shuffled(random.Random(seed))
-        sampler = sampler_for(choice, seed) or SpaceSampler(space, seed)
-        candidates = [trial for trial in stored if trial.config]
-        self._study, self._distributions = rebuild("search", space.values(), candidates, sampler)
+    """`stored` are the study's trials so far. Only the default sampler learns from `history`."""
+
+    def __init__(
+        self,
+        space: Domain,
+        stored: Sequence[Trial],
+        seed: int,
+        choice: object,
+        history: History = tuple,
+    ) -> None:
+        name = name_of(choice)
+        # A resumed search must not draw the same configs again. An exhaustive one has one order.
+        seed = 0 if name == "exhaustive" else seed + len(stored)
+        guesses = space.starts() if name == "exhaustive" else []
+        self._space, self._rest = (
+            space,
+            itertools.chain(guesses, space.shuffled(random.Random(seed))),
+        )
         self._seen = {key_of(trial.config) for trial in stored}
         self._open: dict[str, optuna.Trial] = {}
+        # These two learn nothing, and Optuna's books would be nearly all of their cost.
+        self._study = None
+        if name not in ("random", "exhaustive") and space.points:
+            data = [trial for trial in stored if trial.config]
+            if (sampler := sampler_for(choice, seed)) is None:
+                tried = Source([t.config for t in data], [t.adjusted_us for t in data])
+                sampler, data = Sampler(space, seed, history, tried), []
+            self._study, self._distributions = rebuild("search", space.values(), data, sampler)
 
     def ask(self) -> Config | None:
         """A config that fits and has not been proposed before, or None if there is none left."""
         with contextlib.suppress(Exhausted):
-            for _ in range(REJECTIONS if self._space.points else 0):
-                if config := self._propose():
+            for _ in range(REJECTIONS if self._study else 0):
+                if (config := self._propose()) is not None:
                     return config
-            if spare := next((c for c in self._random if key_of(c) not in self._seen), None):
-                self._study.enqueue_trial(spare)
-                return self._propose()
+            for spare in self._rest:
+                if (key := key_of(spare)) in self._seen:
+                    continue
+                if self._study:
+                    self._study.enqueue_trial(spare)
+                    return self._propose()
+                self._seen.add(key)
+                return dict(spare)
         return None
 
     def tell(self, config: Config, time_us: float | None) -> None:
-        self._finish(self._open.pop(key_of(config)), time_us)
+        if self._study:
+            self._finish(self._open.pop(key_of(config)), time_us)
 
     def _propose(self) -> Config | None:
+        assert self._study
         trial = self._study.ask()
 
         def draw(name: str) -> Any:
@@ -114,15 +157,15 @@ class Search:
             return trial.suggest_categorical(name, distribution.choices)
 
         config = self._space.assemble(draw)
-        if key_of(config) in self._seen or config not in self._space:
+        if (key := key_of(config)) in self._seen or config not in self._space:
             self._finish(trial, None)
             return None
-        self._seen.add(key_of(config))
-        self._open[key_of(config)] = trial
+        self._seen.add(key)
+        self._open[key] = trial
         return config
 
     def _finish(self, trial: optuna.Trial, time_us: float | None) -> None:
         state = TrialState.PRUNED if time_us is None else TrialState.COMPLETE
         # A sampler that runs out calls `study.stop()`, which raises outside `optimize`.
         with contextlib.suppress(RuntimeError):
-            self._study.tell(trial, time_us, state)
+            trial.study.tell(trial, time_us, state)
