@@ -17,6 +17,9 @@ from tilefarm.codegen.expr import Expr
 
 T = TypeVar("T")
 
+# The metadata of a field that is left out while it is empty, so that older fingerprints hold.
+SPARSE = {"sparse": True}
+
 
 def dumps(value: object) -> str:
     rows: list[list[object]] = []
@@ -32,7 +35,8 @@ def dumps(value: object) -> str:
             return positions[item]
         if isinstance(item, bytes):
             return base64.b64encode(item).decode()
-        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        values = ((field, getattr(item, field.name)) for field in dataclasses.fields(item))
+        return {field.name: value for field, value in values if value or field.metadata != SPARSE}
 
     # `rows` fills while `value` is written, so it must come second.
     return json.dumps({"value": value, "nodes": rows}, default=encode)

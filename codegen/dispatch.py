@@ -1,8 +1,9 @@
 """The model of a dispatch: parallel loops, buffers, and what is stored at each point."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilefarm.codegen.codec import SPARSE
 from tilefarm.codegen.expr import Expr, evaluate, nodes
 
 
@@ -54,6 +55,8 @@ class Dispatch:
     loops: tuple[Expr, ...]
     stores: tuple[Store, ...]
     opaque_outputs: tuple[int, ...] = ()
+    # Buffers of weights, which leave the cache between launches.
+    streamed: tuple[int, ...] = field(default=(), metadata=SPARSE)
 
     @cached_property
     def body(self) -> list[Expr]:

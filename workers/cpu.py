@@ -20,7 +20,7 @@ from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.builder import Function
 from tilefarm.codegen.llvm.values import I32, I64, VOID, Index, Value, raw
 from tilefarm.codegen.targets import Target
-from tilefarm.workers import iree_library
+from tilefarm.workers import eviction, iree_library
 from tilefarm.workers.case import GUARD_BYTES, Case
 from tilefarm.workers.device import Device, DeviceInfo, Loaded
 
@@ -141,6 +141,9 @@ class CpuKernel(Loaded):
     def time(self, launches: int, cold: bool) -> float:
         if cold:
             _flush_buffer().sum()
+        elif streamed := (case := self.memory.case).dispatch.streamed:
+            weights = [case.view(self.memory.blocks, buffer) for buffer in streamed]
+            return eviction.timed(self._launch, launches, weights)
         start = time.perf_counter_ns()
         self._launch(launches)
         return (time.perf_counter_ns() - start) / 1000 / launches
