@@ -15,6 +15,8 @@ from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 
 NAME = "source"
+PREPROCESSED = ("c", "c++", "cuda", "hip")  # Their parameters are macros.
+EMULATED = ("llvm", "dataflow", "iree")  # Their kernels have LLVM IR.
 _MODULES = {
     "c": "source.c",
     "c++": "source.c",
@@ -59,7 +61,7 @@ def version(recipe: Recipe) -> str:
 def repairs(unit: Unit) -> list[str]:
     """What is done to the source before it is compiled."""
     module = compiler(unit.recipe.language)
-    return module.repair(unit.text, unit.target)[1] if hasattr(module, "repair") else []
+    return module.repair(unit) if hasattr(module, "repair") else []
 
 
 def build(recipe: Recipe, target: Target, config: Config, sizes: Names) -> Kernel:

@@ -216,3 +216,7 @@ def spelling(value: object) -> str:
 
 def fill(template: str, names: Names) -> str:
     return _SLOT.sub(lambda slot: spelling(parse(slot[1])(names)), template)
+
+
+def without_slots(template: str) -> str:
+    return _SLOT.sub("0", template)

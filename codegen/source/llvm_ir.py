@@ -71,9 +71,9 @@ def _thread_bounds(text: str) -> dict[str, int]:
     return {axis: int(n) for n, axis in found if int(n) < (64 if axis == "z" else 1024)}
 
 
-def repair(text: str, target: Target) -> tuple[str, list[str]]:
-    text, done = repairs.repair(text, target)
-    return text, done + (repairs.spell_atomics(text)[1] if target.kind == "cuda" else [])
+def repair(unit: Unit, text: str | None = None) -> list[str]:
+    text, done = repairs.repair(unit.text if text is None else text, unit.target)
+    return done + (repairs.spell_atomics(text)[1] if unit.target.kind == "cuda" else [])
 
 
 def _signature(unit: Unit, module: llvm.ModuleRef) -> list[str]:

@@ -32,7 +32,7 @@ def declared_size(text: str, name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
 
 
-def repair(text: str, target: Target) -> tuple[str, list[str]]:
+def completed(text: str, target: Target) -> tuple[str, list[str]]:
     """PTX that assembles, and what was done to it."""
     usual = {"version": NEWEST_VERSION, "target": target.chip, "address_size": "64"}
     header, done = [], []
@@ -45,6 +45,10 @@ def repair(text: str, target: Target) -> tuple[str, list[str]]:
         header.append(f".{directive} {found[1] if found else value}")
     # On one line, so that ptxas counts lines as the user's editor does.
     return f"{' '.join(header)} {text}\n", [f"added {', '.join(done)}"] if done else []
+
+
+def repair(unit: Unit) -> list[str]:
+    return completed(unit.text, unit.target)[1]
 
 
 def check(unit: Unit, text: str, symbol: str) -> None:
@@ -75,4 +79,4 @@ def kernel(unit: Unit, text: str, llvm: str = "") -> Kernel:
 
 
 def build(unit: Unit) -> Kernel:
-    return kernel(unit, repair(unit.text, unit.target)[0])
+    return kernel(unit, completed(unit.text, unit.target)[0])

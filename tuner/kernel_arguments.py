@@ -1,0 +1,213 @@
+"""Settles the sizes of a `kernel:` sweep, and its arguments at each."""
+
+import ast
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilefarm.codegen import dtypes
+from tilefarm.codegen.source import formula, includes
+from tilefarm.codegen.source.formula import Formula
+from tilefarm.errors import InputError
+from tilefarm.tuner import sizes
+from tilefarm.tuner.sweep import LARGEST_SIZE, KernelArgument, identifier
+from tilefarm.tuner.sweep_file import Place, SweepFile, suggest
+from tilefarm.workers.arguments import Argument, Script
+from tilefarm.workers.case import MAX_BYTES
+
+DEFAULT_HIGH = 100  # Integers with no `high` are below this.
+
+
+@dataclass(frozen=True)
+class Size:
+    label: str
+    weight: float
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The arguments at one size, and the names that expressions may use there."""
+
+    size: Size
+    arguments: tuple[Argument, ...] | None
+    names: dict[str, float]
+
+
+def sizes_of(file: SweepFile, default: Mapping[str, float] = {}) -> list[Size]:
+    found: dict[str, Size] = {}
+    entries = file.sweep.sizes or [default]
+    names = [name for name in entries[0] if name != "weight"]
+    for number, entry in enumerate(entries):
+        place, given = ("sizes", number), dict(entry)
+        if not 0 < (weight := given.pop("weight", 1)) < math.inf:
+            raise file.error((*place, "weight"), "should be a positive number")
+        if set(given) != set(names):
+            raise file.error(place, f"should have the names that the first has: {', '.join(names)}")
+        for name, value in given.items():
+            with file.blamed((*place, name)):
+                identifier(name)
+            if not abs(value) <= LARGEST_SIZE:
+                raise file.error((*place, name), f"should be at most 2^40, not {value}")
+        values = {n: int(given[n]) if given[n] == int(given[n]) else given[n] for n in names}
+        if (label := sizes.label(values)) in found:
+            raise file.error(place, f"{label} is listed twice")
+        found[label] = Size(label, float(weight), values)
+    return list(found.values())
+
+
+def known(file: SweepFile, place: Place, formulas: Iterable[Formula], names: Iterable[str]) -> None:
+    """Refuse an expression that uses a name outside `names`."""
+    options = list(names)
+    for name in sorted({name for each in formulas for name in each.names} - set(options)):
+        hint = suggest(name, options) if options else "Give it a value under `sizes`."
+        if name in file.sweep.space:
+            hint = "It is a parameter, and this must be the same for every config."
+        raise file.error(place, f"{name} has no value here. {hint}")
+
+
+def evaluate(
+    file: SweepFile, place: Place, given: object, names: Mapping[str, Any], whole: bool = False
+) -> Any:
+    """A number, or an expression for one."""
+    if not isinstance(given, str) and not (whole and isinstance(given, float)):
+        return given
+    with file.blamed(place):
+        parsed = formula.parse(str(given))
+    known(file, place, [parsed], names)
+    with file.blamed(place):
+        if isinstance(value := parsed.whole(names) if whole else parsed(names), str):
+            raise InputError(f"should be a number, not {value!r}")
+    return value
+
+
+class Arguments:
+    """Reads each `.npy` file once, for all sizes."""
+
+    def __init__(self, file: SweepFile, listed: Sequence[KernelArgument]) -> None:
+        self.file, self.listed = file, listed
+        self._files: dict[Path, bytes] = {}
+        for position, entry in enumerate(listed):
+            if entry.name in [other.name for other in listed[:position]]:
+                raise file.error(("kernel", "arguments", position), f"{entry.name} is listed twice")
+
+    def settle(self, size: Size) -> tuple[tuple[Argument, ...], dict[str, float]]:
+        """The arguments, and the names that expressions may use: the sizes and the scalars."""
+        names, found, room = dict(size.values), dict[int, Argument](), MAX_BYTES
+        for position, entry in sorted(enumerate(self.listed), key=lambda pair: pair[1].is_array):
+            place = ("kernel", "arguments", position)
+            if entry.is_array:
+                found[position] = array = self._array(place, entry, names, room)
+                room -= array.size
+                continue
+            if entry.value is None and entry.name not in names:
+                raise self.file.error(place, "needs a `value`, a `shape` or a `file`")
+            given = entry.name if entry.value is None else entry.value
+            value = self._number((*place, "value"), given, entry.dtype, names)
+            if names.setdefault(entry.name, value) != value:
+                raise self.file.error((*place, "value"), f"`sizes` gives {entry.name} another value")
+            found[position] = Argument(entry.name, entry.dtype, value=value)
+        return tuple(found[position] for position in sorted(found)), names
+
+    def _number(self, place: Place, given: object, dtype: str, names: Mapping[str, float]) -> Any:
+        kind = dtypes.ELEMENTS[dtype]
+        value = evaluate(self.file, place, given, names, dtypes.is_whole(kind))
+        limits = np.iinfo(kind) if kind.kind in "iu" else None
+        if dtypes.is_whole(kind):
+            fits = limits.min <= value <= limits.max if limits else value in (0, 1)
+        else:
+            fits = not float(ml_dtypes.finfo(kind).max) < abs(value) < math.inf
+        if not fits:
+            raise self.file.error(place, f"{value} does not fit in {dtype}")
+        return value
+
+    def _array(
+        self, place: Place, entry: KernelArgument, names: Mapping[str, float], room: int
+    ) -> Argument:
+        axes = enumerate(entry.shape or ())
+        shape = tuple(evaluate(self.file, (*place, "shape", i), n, names, True) for i, n in axes)
+        if min(shape, default=0) < 0:
+            raise self.file.error((*place, "shape"), f"{list(shape)} has a negative size")
+        array = Argument(entry.name, entry.dtype, shape, entry.access)
+        if entry.file:
+            with self.file.blamed((*place, "file")):
+                array = self._loaded(array, self.file.resolve(entry.file), entry.shape is None, room)
+        if array.size > room:
+            total = f"{(MAX_BYTES - room + array.size) / 2**30:,.1f} GiB"
+            raise self.file.error(place, f"the arrays take {total}; the limit is {MAX_BYTES >> 30}")
+        return array if entry.file else self._filled(place, entry, array, names)
+
+    def _loaded(self, array: Argument, path: Path, any_shape: bool, room: int) -> Argument:
+        try:
+            stored = np.lib.format.open_memmap(path, "r")  # This reads only the header.
+        except (OSError, ValueError, EOFError) as error:
+            why = getattr(error, "strerror", None) or f"not a .npy file of numbers: {error}"
+            raise InputError(f"cannot read {path}: {why}") from None
+        raw = stored.dtype.kind == "V" == array.kind.kind  # numpy saves bfloat16 as plain bytes.
+        if (stored.itemsize != array.kind.itemsize) if raw else (stored.dtype.name != array.dtype):
+            raise InputError(f"{path} holds {stored.dtype.name}, not {array.dtype}")
+        if not any_shape and stored.shape != array.shape:
+            raise InputError(f"{path} has the shape {list(stored.shape)}")
+        if stored.nbytes <= room and path not in self._files:
+            copy = io.BytesIO()
+            np.save(copy, stored)
+            self._files[path] = copy.getvalue()
+        return replace(array, shape=stored.shape, fill="file", npy=self._files.get(path, b""))
+
+    def _filled(
+        self, place: Place, entry: KernelArgument, array: Argument, names: Mapping[str, float]
+    ) -> Argument:
+        whole = dtypes.is_whole(array.kind)
+        ranged = whole or entry.low is not None or entry.high is not None
+        fill = entry.fill if entry.fill is not None else "uniform" if ranged else "normal"
+        if not isinstance(fill, str):
+            return replace(array, value=self._number((*place, "fill"), fill, array.dtype, names))
+        if fill == "normal" and ranged:
+            raise self.file.error((*place, "fill"), "`normal` is for floats with no `low` or `high`")
+        low = self._number((*place, "low"), entry.low or 0, array.dtype, names)
+        usual = 2 if array.dtype == "bool" else low + DEFAULT_HIGH if whole else low + 1
+        high = evaluate(self.file, (*place, "high"), usual if entry.high is None else entry.high, names, whole)
+        step = evaluate(self.file, (*place, "step"), entry.step, names, whole)
+        if fill == "uniform" and not -math.inf < low < high < math.inf:
+            raise self.file.error(place, f"`low`, {low}, should be below `high`, {high}")
+        last = low + step * max(0, math.prod(array.shape or ()) - 1)
+        self._number(place, high - whole if fill == "uniform" else last if fill != "normal" else 0, array.dtype, names)
+        return replace(array, fill=fill, value=low, high=high, step=step)
+
+
+def setups_of(
+    file: SweepFile, listed: Sequence[KernelArgument] | None, sizes: Sequence[Size]
+) -> list[Setup]:
+    if listed is None:
+        return [Setup(size, None, dict(size.values)) for size in sizes]
+    arguments = Arguments(file, listed)
+    return [Setup(size, *arguments.settle(size)) for size in sizes]
+
+
+def script(file: SweepFile, given: str, names: Iterable[str]) -> Script:
+    """`given` is FILE:FUNCTION. `names` is what the function may take."""
+    path, _, function = given.rpartition(":")
+    with file.blamed(("kernel", "reference")):
+        if not path or not function.isidentifier():
+            raise InputError(f"should be FILE.py:FUNCTION, not {given!r}")
+        text = includes.read(file.resolve(path))
+        try:
+            tree = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            line = getattr(error, "lineno", None) or 1
+            raise InputError(f"{path}:{line}: {getattr(error, 'msg', error)}") from None
+        defined = {node.name: node.args for node in tree.body if isinstance(node, ast.FunctionDef)}
+        if function not in defined:
+            raise InputError(f"{path} defines no {function}. {suggest(function, defined)}")
+        taken, options = defined[function].args, list(names)
+        for each in taken[: len(taken) - len(defined[function].defaults)]:
+            if each.arg not in options:
+                hint = suggest(each.arg, options)
+                raise InputError(f"{function} takes {each.arg}, which is no argument. {hint}")
+    return Script(path, text, function)

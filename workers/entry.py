@@ -1,0 +1,41 @@
+"""Loads a user's CPU kernel, which is a shared library or an object file, into this process."""
+
+import _ctypes
+import ctypes
+import tempfile
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.llvm import backend
+from tilefarm.workers.device import LaunchRefused
+
+SHARED_LIBRARY = 3  # in an ELF header's `e_type`
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+
+
+class Entry:
+    """Called with a number, it calls the kernel that many times, with no Python in between."""
+
+    def __init__(self, kernel: Kernel, arguments: Sequence[int]) -> None:
+        self._words = np.array([*arguments, 0], np.uint64)
+        self._address = self._words.ctypes.data
+        if kernel.binary[16] != SHARED_LIBRARY:
+            self._engine = backend.jit(objects=(kernel.binary,))
+            self._call = _SIGNATURE(self._engine.get_function_address(kernel.symbol))
+            return
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(kernel.binary)
+            file.flush()
+            try:
+                library = ctypes.CDLL(file.name)
+            except OSError as error:
+                raise LaunchRefused(str(error)) from None
+        self._call = _SIGNATURE((kernel.symbol, library))
+        if b"omp.so" not in kernel.binary:  # OpenMP's threads outlive a call, and need their code.
+            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+
+    def __call__(self, calls: int) -> None:
+        self._call(self._address, calls)
