@@ -26,7 +26,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Kernel:
-    generator: str  # `native`, or `iree` for one from IREE's code generator
+    generator: str  # `native`, `source`, or `iree` for one from IREE's code generator
     symbol: str
     geometry: Geometry
     binary: bytes  # what an export ships: PTX, an HSACO or host code
@@ -36,6 +36,8 @@ class Kernel:
     dynamic_shared_bytes: int = 0
     resources: dict[str, int] = field(default_factory=dict)  # registers, shared_bytes, spills
     configured: str = ""  # of a steered kernel: the executable that IREE builds it from
+    # Of a user's kernel for a dispatch: what it takes in place of the launch's constants.
+    constants: tuple[int, ...] | None = None
 
     @property
     def image(self) -> bytes:

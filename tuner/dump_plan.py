@@ -79,7 +79,9 @@ def _setup(file: SweepFile, dump: Dump, names: list[str], size: Size) -> Setup:
         limit = f"over the limit of {case.MAX_BYTES >> 30} GiB"
         raise file.error(("sizes",), f"at {size.label}, the buffers are {limit}")
     arguments += [Argument(f"constant{i}", "uint32", value=n) for i, n in enumerate(constants)]
-    grid = {f"workgroups_{axis}": n for axis, n in zip("xyz", dump.geometry.grid(launch), strict=True)}
+    grid = {
+        f"workgroups_{axis}": n for axis, n in zip("xyz", dump.geometry.grid(launch), strict=True)
+    }
     return Setup(size, tuple(arguments), {**size.values, **grid})
 
 
@@ -88,7 +90,8 @@ def _binding(dump: Dump, launch: Launch, binding: int) -> Argument:
     mine = {i: buffer for i, buffer in enumerate(dump.buffers) if buffer.binding == binding}
     dtype = next((buffer.dtype for buffer in mine.values()), "i8")
     ends = (
-        launch.value(buffer.offset) + launch.value(buffer.length) % 2**64 * dtypes.size_of(buffer.dtype)
+        launch.value(buffer.offset)
+        + launch.value(buffer.length) % 2**64 * dtypes.size_of(buffer.dtype)
         for buffer in mine.values()
     )
     length = -(-max(ends, default=0) // dtypes.size_of(dtype))

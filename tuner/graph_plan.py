@@ -1,4 +1,4 @@
-"""Completes a sweep over a `dataflow` graph: its launch, its reference and, if need be, its inputs."""
+"""Completes a sweep over a `dataflow` graph: its launch, its reference, and any missing inputs."""
 
 from dataclasses import replace
 

@@ -2,7 +2,9 @@
 
 import ast
 import io
+import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +17,10 @@ from tilefarm.codegen import dtypes
 from tilefarm.codegen.source import formula, includes
 from tilefarm.codegen.source.formula import Formula
 from tilefarm.errors import InputError
-from tilefarm.tuner import sizes
 from tilefarm.tuner.sweep import LARGEST_SIZE, KernelArgument, identifier
 from tilefarm.tuner.sweep_file import Place, SweepFile, suggest
 from tilefarm.workers.arguments import Argument, Script
-from tilefarm.workers.case import MAX_BYTES
+from tilefarm.workers.case import MAX_BYTES, Tolerance
 
 DEFAULT_HIGH = 100  # Integers with no `high` are below this.
 
@@ -40,6 +41,16 @@ class Setup:
     names: dict[str, float]
 
 
+def label_of(values: Mapping[str, float]) -> str:
+    return ",".join(f"{name}={value}" for name, value in values.items()) or "static"
+
+
+def values_in(label: str) -> dict[str, float]:
+    """What `label_of` was given."""
+    pairs = re.findall(r"([^=,]+)=(-?\d[\d.e+-]*)(?:,|$)", label)
+    return {name: json.loads(value) for name, value in pairs}
+
+
 def sizes_of(file: SweepFile, default: Mapping[str, float] = {}) -> list[Size]:
     found: dict[str, Size] = {}
     entries = file.sweep.sizes or [default]
@@ -56,10 +67,14 @@ def sizes_of(file: SweepFile, default: Mapping[str, float] = {}) -> list[Size]:
             if not abs(value) <= LARGEST_SIZE:
                 raise file.error((*place, name), f"should be at most 2^40, not {value}")
         values = {n: int(given[n]) if given[n] == int(given[n]) else given[n] for n in names}
-        if (label := sizes.label(values)) in found:
+        if (label := label_of(values)) in found:
             raise file.error(place, f"{label} is listed twice")
         found[label] = Size(label, float(weight), values)
     return list(found.values())
+
+
+def tolerance_of(file: SweepFile) -> Tolerance | None:
+    return Tolerance(**file.sweep.tolerance.model_dump()) if file.sweep.tolerance else None
 
 
 def known(file: SweepFile, place: Place, formulas: Iterable[Formula], names: Iterable[str]) -> None:
@@ -111,7 +126,9 @@ class Arguments:
             given = entry.name if entry.value is None else entry.value
             value = self._number((*place, "value"), given, entry.dtype, names)
             if names.setdefault(entry.name, value) != value:
-                raise self.file.error((*place, "value"), f"`sizes` gives {entry.name} another value")
+                raise self.file.error(
+                    (*place, "value"), f"`sizes` gives {entry.name} another value"
+                )
             found[position] = Argument(entry.name, entry.dtype, value=value)
         return tuple(found[position] for position in sorted(found)), names
 
@@ -137,7 +154,9 @@ class Arguments:
         array = Argument(entry.name, entry.dtype, shape, entry.access)
         if entry.file:
             with self.file.blamed((*place, "file")):
-                array = self._loaded(array, self.file.resolve(entry.file), entry.shape is None, room)
+                array = self._loaded(
+                    array, self.file.resolve(entry.file), entry.shape is None, room
+                )
         if array.size > room:
             total = f"{(MAX_BYTES - room + array.size) / 2**30:,.1f} GiB"
             raise self.file.error(place, f"the arrays take {total}; the limit is {MAX_BYTES >> 30}")
@@ -169,15 +188,24 @@ class Arguments:
         if not isinstance(fill, str):
             return replace(array, value=self._number((*place, "fill"), fill, array.dtype, names))
         if fill == "normal" and ranged:
-            raise self.file.error((*place, "fill"), "`normal` is for floats with no `low` or `high`")
+            raise self.file.error(
+                (*place, "fill"), "`normal` is for floats with no `low` or `high`"
+            )
         low = self._number((*place, "low"), entry.low or 0, array.dtype, names)
         usual = 2 if array.dtype == "bool" else low + DEFAULT_HIGH if whole else low + 1
-        high = evaluate(self.file, (*place, "high"), usual if entry.high is None else entry.high, names, whole)
+        high = evaluate(
+            self.file, (*place, "high"), usual if entry.high is None else entry.high, names, whole
+        )
         step = evaluate(self.file, (*place, "step"), entry.step, names, whole)
         if fill == "uniform" and not -math.inf < low < high < math.inf:
             raise self.file.error(place, f"`low`, {low}, should be below `high`, {high}")
         last = low + step * max(0, math.prod(array.shape or ()) - 1)
-        self._number(place, high - whole if fill == "uniform" else last if fill != "normal" else 0, array.dtype, names)
+        self._number(
+            place,
+            high - whole if fill == "uniform" else last if fill != "normal" else 0,
+            array.dtype,
+            names,
+        )
         return replace(array, fill=fill, value=low, high=high, step=step)
 
 

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from tilefarm.codegen import source
 from tilefarm.codegen.llvm.amdgpu import PRELOADING_CHIPS
 from tilefarm.codegen.source import formula, llvm_ir
-from tilefarm.codegen.source.recipe import Parameter, Recipe, Unit
-from tilefarm.codegen.space import Config, Setting
+from tilefarm.codegen.source.recipe import Recipe, Unit
+from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 from tilefarm.tuner import graph_plan, kernel_arguments, kernel_recipe, kernel_space
 from tilefarm.tuner.farm import Farm, Job
@@ -18,7 +18,7 @@ from tilefarm.tuner.kernel_recipe import Own
 from tilefarm.tuner.kernel_study import TIMES, KernelStudy
 from tilefarm.tuner.study import EMULATOR
 from tilefarm.tuner.sweep_file import SweepFile
-from tilefarm.workers.arguments import CHECKED, Argument, KernelProblem, Reference
+from tilefarm.workers.arguments import CHECKED, KernelProblem
 from tilefarm.workers.device import DeviceInfo
 
 VERSION_SECONDS = 60
@@ -41,7 +41,9 @@ def read(file: SweepFile) -> Own:
         own.reference = kernel_arguments.script(file, section.reference, offered)
     if sweep.baseline:
         if not own.values:
-            raise file.error(("baseline",), "needs a `space`, if only of one value, to stand against")
+            raise file.error(
+                ("baseline",), "needs a `space`, if only of one value, to stand against"
+            )
         own.rival = kernel_recipe.read(file, "baseline", sweep.baseline)
         own.rival = kernel_recipe.taking(file, "baseline", own.rival, arguments)
         kernel_recipe.formulas(file, "baseline", own.rival, fixed)
@@ -96,7 +98,9 @@ def studies(
     found = []
     for target, card in cards:
         if card == EMULATOR:
-            emulated = own.recipe.language in source.EMULATED and own.setups[0].arguments is not None
+            emulated = (
+                own.recipe.language in source.EMULATED and own.setups[0].arguments is not None
+            )
             done = "and emulated, not timed" if emulated else "only: not checked, and not timed"
             own.notes.append(f"{target.name} has no device: the kernel is compiled {done}")
         elif own.setups[0].arguments is None:
@@ -128,7 +132,7 @@ def _study(file: SweepFile, own: Own, setup: Setup, target: Target, card: str) -
         own.reference,
         sweep.timing.is_cold(target),
         sweep.timing.restore,
-        sweep.stated_tolerance(),
+        kernel_arguments.tolerance_of(file),
     )
     work = [
         evaluate(file, ("kernel", key), getattr(sweep.kernel, key, 0), setup.names)
@@ -163,5 +167,5 @@ def repairs(
 ) -> list[str]:
     """Refuses a baseline that cannot be launched, and says what is done to its source."""
     with file.blamed((key,)):
-        done = source.repairs(Unit(recipe, target, config, names))
+        done = source.repairs_to(Unit(recipe, target, config, names))
     return [f"{recipe.files[0].path} for {target.name}: {each}" for each in done]

@@ -9,12 +9,12 @@ from tilefarm.codegen import source
 from tilefarm.codegen.source import formula, includes
 from tilefarm.codegen.source.formula import Formula
 from tilefarm.codegen.source.recipe import TEMPLATED, File, Parameter, Recipe
+from tilefarm.codegen.space import Setting
 from tilefarm.errors import InputError
 from tilefarm.tuner.kernel_arguments import Setup, known
-from tilefarm.codegen.space import Setting
-from tilefarm.workers.arguments import Argument, Reference
 from tilefarm.tuner.sweep import Code
 from tilefarm.tuner.sweep_file import SweepFile, suggest
+from tilefarm.workers.arguments import Argument, Reference
 
 _LAUNCH = ("workgroup_size", "workgroup_count", "shared_bytes")
 

@@ -30,7 +30,9 @@ def values_of(file: SweepFile) -> dict[str, list[Setting]]:
         with file.blamed(("space", name)):
             found[identifier(name)] = settled = list(map(_value, values))
             if len(set(settled)) < len(settled):
-                twice = next(a for a, b in itertools.pairwise(sorted(settled, key=_order)) if a == b)
+                twice = next(
+                    a for a, b in itertools.pairwise(sorted(settled, key=_order)) if a == b
+                )
                 raise InputError(f"{twice} is listed twice; a comma is never part of a number")
     return found
 

@@ -39,7 +39,9 @@ class KernelStudy(Study):
         # The baseline is what every other trial is held against, so it belongs to the study.
         baseline = [self.rival, key_of(self.baseline_config)]
         versions = [tilefarm.__version__, self.compiler]
-        return codec.fingerprint([problem, self.recipe, baseline, self.target.name, self.card, versions])
+        return codec.fingerprint(
+            [problem, self.recipe, baseline, self.target.name, self.card, versions]
+        )
 
     @property
     def origin(self) -> Recipe:

@@ -3,8 +3,9 @@
 import fnmatch
 import importlib.metadata
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import tilefarm
 from tilefarm.codegen import codec, generators, targets
@@ -14,13 +15,19 @@ from tilefarm.codegen.iree import calls, tools
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program, Site
+from tilefarm.codegen.source import iree_dump
+from tilefarm.codegen.source import kinds as kinds_of
+from tilefarm.codegen.source.recipe import File
 from tilefarm.codegen.space import Config, Family, Space, key_of
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError, TilefarmError
-from tilefarm.tuner import flag_sets, sizes, source
+from tilefarm.tuner import dump_plan, flag_sets, kernel_plan, rival, sizes, source
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.flag_sets import Contest
+from tilefarm.tuner.kernel_arguments import tolerance_of
+from tilefarm.tuner.kernel_recipe import Own
 from tilefarm.tuner.progress import duration
+from tilefarm.tuner.rival import Rival
 from tilefarm.tuner.source import Source
 from tilefarm.tuner.study import EMULATOR, Study
 from tilefarm.tuner.sweep_file import SweepFile, suggest
@@ -35,15 +42,21 @@ class DispatchStudy(Study):
     program: Program
     site: Site
     families: list[Family]  # before the sweep's `space` chose among them
+    rival: Rival | None = None  # the sweep's `baseline`, in place of IREE's kernel
 
     @cached_property
     def _built(self) -> list[object]:
         versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
         return [self.site.source, self.program.flags, self.program.iree_version, *versions]
 
+    def _rival(self, config: Config) -> Rival | None:
+        return None if config else self.rival
+
     @cached_property
     def key(self) -> str:
-        return codec.fingerprint([self.problem, self.card, self._built])
+        return codec.fingerprint(
+            [self.problem, self.card, self._built, *filter(None, [self.rival])]
+        )
 
     @property
     def group(self) -> Hashable:
@@ -58,20 +71,20 @@ class DispatchStudy(Study):
         return bool(self.problem.dispatch.opaque_outputs)
 
     def generator(self, config: Config) -> str:
-        return generators.name_of(config)
+        return "source" if self._rival(config) else generators.name_of(config)
 
     def builder(self, config: Config) -> Callable[[], Kernel]:
-        return generators.builder(self.site, self.program, config)
+        return self._rival(config) or generators.builder(self.site, self.program, config)
 
     @cached_property
     def _content(self) -> str:
         return codec.fingerprint([self.site.dispatch, self.target, self._built])
 
     def built_from(self, config: Config) -> str:
-        return codec.fingerprint([self._content, key_of(config)])
+        return codec.fingerprint([self._content, self._rival(config) or key_of(config)])
 
     def prebuilt(self, config: Config) -> Kernel | None:
-        return None if config else self.site.baseline
+        return None if config or self.rival else self.site.baseline
 
     def demand(self) -> tuple[float, float, str]:
         return astuple(peaks.demand(self.problem.dispatch, self.problem.launch, self.target))
@@ -80,7 +93,7 @@ class DispatchStudy(Study):
 @dataclass
 class Plan:
     file: SweepFile
-    subject: Subject
+    subject: Subject | None  # the program, where there is one
     extracted: bool
     devices: list[DeviceInfo]
     programs: dict[tuple[str, str], Program]  # by target and card
@@ -93,8 +106,13 @@ class Plan:
 def make(file: SweepFile, farm: Farm, earlier: Mapping[str, Contest] | None = None) -> Plan:
     """`earlier` holds the contests of flag sets that this run has held. They are not held again."""
     sweep = file.sweep
+    if sweep.kernel:
+        return _of_own(file, kernel_plan.read(file), farm)
     with LocalFarm() as local:  # The input, and any file that a flag names, are on this machine.
         loaded = source.load(file, local)
+        if iree_dump.is_dump(loaded.mlir):
+            dumped = File(Path(loaded.name).name, loaded.mlir)
+            return _of_own(file, dump_plan.read(file, dumped, local), farm)
         kinds = {name.partition(":")[0] for name in sweep.targets} or set(KINDS)
         devices, extracted = farm.discover(sorted(kinds)), loaded.extracted
         cards = _cards(sweep.targets or _default_targets(devices, extracted), devices)
@@ -131,11 +149,22 @@ def make(file: SweepFile, farm: Farm, earlier: Mapping[str, Contest] | None = No
             try:
                 if site.name not in selected:
                     raise Unsupported("the sweep's `include` or `exclude` leaves it out")
-                plan.studies += _studies(plan, program, site, card)
+                plan.studies += _studies(file, subject, plan.extracted, program, site, card)
             except Unsupported as reason:
                 plan.skipped.append((site.name, name, str(reason)))
     _check_space(plan)
+    if sweep.baseline:
+        studies = [study for study in plan.studies if isinstance(study, DispatchStudy)]
+        plan.notes += rival.install(file, studies, farm)
     return plan
+
+
+def _of_own(file: SweepFile, own: Own, farm: Farm) -> Plan:
+    wanted = {name.partition(":")[0] for name in file.sweep.targets} or kinds_of(own.recipe)
+    devices = farm.discover(sorted(wanted))
+    cards = _cards(kernel_plan.targets(file, own.recipe, devices), devices)
+    studies = kernel_plan.studies(file, own, cards, farm)
+    return Plan(file, None, False, devices, {}, {}, own.notes, [*studies])
 
 
 def _default_targets(devices: Sequence[DeviceInfo], extracted: Sequence[Program]) -> list[str]:
@@ -169,7 +198,7 @@ def _most_promising(
     plan: Plan, runner: Runner, programs: Sequence[Program], earlier: Mapping[str, Contest]
 ) -> Program:
     facts = [(program.flags, program.hashes, program.iree_version) for program in programs]
-    key = codec.fingerprint([facts, runner.card, plan.subject.sizes])
+    key = codec.fingerprint([facts, runner.card, runner.subject.sizes])
     contest = plan.contests[key] = earlier.get(key) or flag_sets.hold(runner, programs)
     for position, time_us in enumerate(contest.untuned_us):
         mark = "; tuning with these" * (position == contest.chosen)
@@ -209,29 +238,32 @@ def _choose(
     return [available[target.kind, target.chip] for target, _ in cards]
 
 
-def _studies(plan: Plan, program: Program, site: Site, card: str) -> list[Study]:
+def _studies(
+    file: SweepFile, subject: Subject, extracted: bool, program: Program, site: Site, card: str
+) -> list[Study]:
     # With no device, nothing can check IREE's kernels; an extracted file may be where IREE is not.
-    with_iree = card != EMULATOR and not plan.extracted
-    families = generators.families(site, program, with_iree, plan.file.sweep.space)
+    with_iree = card != EMULATOR and not extracted
+    families = generators.families(site, program, with_iree, file.sweep.space)
     if site.dispatch is None or not families:
         raise Unsupported(site.reason)
-    dispatch, sweep, target = site.dispatch, plan.file.sweep, program.target
-    cold = sweep.timing.cache == "cold" if sweep.timing.cache else target.is_gpu
-    tolerance = case.Tolerance(**sweep.tolerance.model_dump()) if sweep.tolerance else None
+    dispatch, sweep, target = site.dispatch, file.sweep, program.target
+    cold, tolerance = sweep.timing.is_cold(target), tolerance_of(file)
+    if sweep.timing.cache:
+        dispatch = replace(dispatch, streamed=())
     studies: dict[Launch, Study] = {}
-    for size in plan.subject.sizes:
+    for size in subject.sizes:
         # A dispatch that is launched from several places is tuned for its largest launch.
         launches = [call.launch(size.leaves()) for call in site.calls]
         launch = max(launches, key=partial(case.footprint, dispatch))
         if (need := case.footprint(dispatch, launch)) > case.MAX_BYTES:
             limit = f"the limit is {case.MAX_BYTES >> 30} GiB"
             message = f"at {size.label}, {site.name} needs {need / 2**30:.1f} GiB; {limit}"
-            raise plan.file.error(("sizes",), message)
+            raise file.error(("sizes",), message)
         if launch not in studies:
             try:
                 space = Space(families, launch, sweep.space)
             except InputError as error:
-                raise plan.file.error(("space", str(error).split()[0]), str(error)) from None
+                raise file.error(("space", str(error).split()[0]), str(error)) from None
             problem = Problem(dispatch, launch, cold, tolerance)
             studies[launch] = DispatchStudy(
                 name=site.name,

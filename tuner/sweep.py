@@ -1,16 +1,21 @@
 """The schema of a sweep."""
 
+import difflib
 import re
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from tilefarm.codegen import targets
+from tilefarm.codegen import dtypes, targets
+from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError
 
 T = TypeVar("T")
 
 LARGEST_SIZE = 2**40
+MOST_VALUES = 4096  # that one range stands for
+MOST_PARAMETERS = 256
 LONGEST_SECONDS = 14 * 24 * 3600
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?) *([a-z]+) *"
@@ -26,11 +31,54 @@ def _seconds(value: object) -> object:
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
 
 
-def _target(name: str) -> str:
-    try:
-        return targets.check_name(name)
-    except InputError as error:
-        raise ValueError(str(error)) from None
+def _reporting(check: Callable[[str], str]) -> AfterValidator:
+    def checked(text: str) -> str:
+        try:
+            return check(text)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+
+    return AfterValidator(checked)
+
+
+def identifier(name: str) -> str:
+    """A name that a compiler and an expression can both take."""
+    if not (name.isascii() and name.isidentifier()):
+        raise InputError(f"{name!r} is not a name: use the letters A to Z, digits and _")
+    return name
+
+
+def _dtype(name: str) -> str:
+    if name in ("float", "int", "long"):
+        raise InputError(f"`{name}` differs between C and numpy: write it with its width in bits")
+    if (found := dtypes.ALIASES.get(name, name)) not in dtypes.ELEMENTS:
+        near = difflib.get_close_matches(name.lower(), dtypes.ELEMENTS, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(dtypes.ELEMENTS)}."
+        raise InputError(f"unknown type {name!r}. {hint}")
+    return found
+
+
+def _listed(value: object) -> object:
+    """A range, or powers of two, as a list. Both ends are included."""
+    if not isinstance(value, dict | range):
+        return value
+    match value:
+        case range():
+            found: Sequence[int] = value
+        case {"powers_of_two": [int(low), int(high)], **rest} if not rest:
+            found = [2**n for n in range(63) if low <= 2**n <= high]
+        case {"from": int(low), "to": int(high), **rest} if set(rest) <= {"step"}:
+            if type(step := rest.get("step", 1)) is not int or step == 0:
+                raise ValueError(f"`step` should be a whole number other than 0, not {step!r}")
+            found = range(low, high + (1 if step > 0 else -1), step)
+        case _:
+            forms = "{from: 1, to: 8}, with `step` if you like, or {powers_of_two: [1, 8]}"
+            raise ValueError(f"should be a list, or in whole numbers {forms}")
+    if isinstance(value, dict) and found[MOST_VALUES:]:
+        raise ValueError(f"a range may have at most {MOST_VALUES} values")
+    if not found:
+        raise ValueError("the range is empty")
+    return list(found)
 
 
 def _scalar(*kinds: type, wanted: str) -> AfterValidator:
@@ -62,7 +110,15 @@ Several = Annotated[
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=LONGEST_SECONDS)]
 Dimension = Annotated[Any, _scalar(int, str, wanted="a whole number or a name")]
 Number = Annotated[Any, _scalar(int, float, wanted="a number")]
-Setting = Annotated[Any, _scalar(int, str, bool, wanted="a whole number, a word, true or false")]
+Setting = Annotated[Any, _scalar(int, float, str, bool, wanted="a number, a word, true or false")]
+Formula = Annotated[Any, _scalar(int, float, str, wanted="a number or an expression")]
+Values = Annotated[Several[Setting], BeforeValidator(_listed), Field(min_length=1)]
+TargetName = Annotated[str, _reporting(targets.check_name)]
+Triple = Annotated[Several[Formula], Field(max_length=3)]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
 
 
 class Section(BaseModel):
@@ -70,56 +126,164 @@ class Section(BaseModel):
 
 
 class Input(Section):
-    shape: list[Dimension] | None = None
-    value: Annotated[Any, _scalar(int, float, str, wanted="a number or a name")] = None
-    file: str | None = None
+    shape: list[Dimension] | None = _key(None, "A tensor's dimensions: numbers, or names of sizes.")
+    value: Annotated[Any, _scalar(int, float, str, type(None), wanted="a number or a name")] = _key(
+        None, "A scalar's value: a number, or the name of a size."
+    )
+    file: str | None = _key(None, "A .npy file with the tensor.")
 
 
 class Budget(Section):
-    trials: int | None = Field(default=None, ge=1)
-    time: Duration | None = None
-    timeout: Duration = 60.0
-    stall: int | None = Field(default=None, ge=1)  # trials without a gain
-    roofline: float | None = Field(default=None, gt=0, le=1)  # a share of it
-    wait: Duration = 300.0  # for a device, when a card has none left
+    trials: int | None = _key(None, "Trials for each study, the baseline included.", ge=1)
+    time: Duration | None = _key(None, "No candidate starts after this long, as in 10m.")
+    timeout: Duration = _key(60.0, "For one candidate's check, and for each timed sample.")
+    stall: int | None = _key(None, "Stop a study after this many trials without a gain.", ge=1)
+    roofline: float | None = _key(None, "Stop a study at this share of its roofline.", gt=0, le=1)
+    wait: Duration = _key(300.0, "How long to wait for a device when a card has none left.")
 
 
 class Search(Section):
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    sampler: Any = None
+    seed: int = _key(0, "The seed of the sampler.", ge=0, lt=2**31)
+    sampler: Any = _key(None, "gp, tpe, random, exhaustive, or the name of an Optuna sampler.")
 
 
 class Timing(Section):
-    cache: Literal["cold", "warm"] | None = None
+    cache: Literal["cold", "warm"] | None = _key(
+        None, "Whether caches are emptied before each sample. By default they are on a GPU."
+    )
+    restore: bool = _key(True, "Whether each timed launch starts from the original inout arrays.")
+
+    def is_cold(self, target: Target) -> bool:
+        return self.cache == "cold" if self.cache else target.is_gpu
 
 
 class Tolerance(Section):
-    rtol: float = Field(default=0, ge=0)
-    atol: float = Field(default=0, ge=0)
+    rtol: float = _key(0, "The error allowed in a float, as a share of its right value.", ge=0)
+    atol: float = _key(0, "The error allowed in a float, on top of that.", ge=0)
+
+
+class KernelArgument(Section):
+    name: Annotated[str, _reporting(identifier)] = _key(..., "For expressions and the reference.")
+    dtype: Annotated[str, _reporting(_dtype)] = _key(..., "As numpy names it: int32, float16, ...")
+    value: Formula | None = _key(None, "A scalar's value. By default, the size of the same name.")
+    shape: Several[Formula] | None = _key(None, "An array's dimensions.")
+    file: str | None = _key(None, "A .npy file with the array.")
+    access: Literal["in", "out", "inout", "scratch"] = _key(
+        "in", "`out` and `inout` are checked. `scratch` may be written, and is not."
+    )
+    fill: Annotated[
+        Any, _scalar(int, float, bool, str, type(None), wanted="a number or a word")
+    ] = _key(None, "A number, or normal, uniform, arange or permutation.")
+    low: Formula | None = _key(None, "The least value of `uniform`; the first of `arange`.")
+    high: Formula | None = _key(None, "The values of `uniform` are below this.")
+    step: Formula = _key(1, "Between the values of `arange` and `permutation`.")
+
+    @property
+    def is_array(self) -> bool:
+        return self.shape is not None or self.file is not None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        filled = (self.fill, self.low, self.high, self.step) != (None, None, None, 1)
+        counted = self.fill in ("arange", "permutation")
+        faults = {
+            "an array has no `value`; `fill` gives every element one": self.is_array
+            and self.value is not None,
+            "only an array has an `access` or a `fill`: give it a `shape`": not self.is_array
+            and (filled or self.access != "in"),
+            "an `out` array starts as garbage; to give it contents, use `inout`": self.access
+            == "out"
+            and (filled or self.file),
+            "has both a `file` and a `fill`": self.file and filled,
+            "`fill` should be a number, or normal, uniform, arange or permutation": not counted
+            and isinstance(self.fill, str)
+            and self.fill not in ("normal", "uniform"),
+            "`step` goes with arange or permutation": self.step != 1 and not counted,
+            "`high` goes with uniform": self.high is not None
+            and self.fill not in (None, "uniform"),
+        }
+        if fault := next((message for message, found in faults.items() if found), None):
+            raise ValueError(fault)
+        return self
+
+
+class Code(Section):
+    source: str = _key(..., "A .c, .cpp, .cu, .hip, .ll or .ptx file, or a dataflow graph.")
+    name: str | None = _key(None, "The kernel's name. IR and PTX with one kernel need none.")
+    language: Literal["c", "c++", "cuda", "hip", "llvm", "ptx", "dataflow"] | None = _key(
+        None, "Where neither the file's ending nor its text shows it."
+    )
+    options: Several[str] = _key([], "Compiler options. ${NAME} stands for a parameter or a size.")
+    compiler: str | None = _key(None, "The C compiler's command. By default $CC, or cc.")
+    workgroup_size: Triple = _key([], "Threads along x, y and z, as expressions.")
+    workgroup_count: Triple = _key([], "Workgroups along x, y and z, as expressions.")
+    shared_bytes: Formula = _key(0, "Dynamic shared memory for each workgroup.")
+
+
+class OwnKernel(Code):
+    arguments: Annotated[list[KernelArgument], Field(max_length=64)] | None = _key(
+        None, "In the kernel's order. Without them it is compiled only."
+    )
+    reference: str | None = _key(None, "FILE.py:FUNCTION, which gives the right outputs.")
+    bytes: Formula = _key(0, "The bytes that one launch must move, for the roofline.")
+    flops: Formula = _key(0, "The operations of one launch, for the roofline.")
+
+
+class Baseline(Code):
+    dispatch: str = _key("", "With `input`: part of the name of the dispatch that it computes.")
+    constants: list[Formula] | None = _key(
+        None, "With `input`: its 32-bit arguments after the bindings, if they are not IREE's."
+    )
+
+
+_OF_PROGRAMS = ("function", "inputs", "include", "exclude", "flags", "flag_sets", "parameters")
 
 
 class Sweep(Section):
-    name: Annotated[str, AfterValidator(_folder_name)] | None = None
-    input: str | None = None
-    recorded: str | None = None
-    history: Several[str] = []
-    function: str | None = None
-    inputs: dict[Dimension, Input] = {}
-    sizes: Several[dict[str, Number]] = []
-    include: Several[str] = []
-    exclude: Several[str] = []
-    flags: Several[str] = []
-    flag_sets: list[Several[str]] = []
-    parameters: Annotated[dict[str, str], BeforeValidator(_scoped)] = {}
-    targets: Several[Annotated[str, AfterValidator(_target)]] = []
-    space: dict[str, Annotated[Several[Setting], Field(min_length=1)]] = {}
-    budget: Budget = Budget()
-    search: Search = Search()
-    timing: Timing = Timing()
-    tolerance: Tolerance | None = None
+    name: Annotated[str, AfterValidator(_folder_name)] | None = _key(
+        None, "The run goes to runs/NAME. By default, the file's stem."
+    )
+    input: str | None = _key(None, "MLIR, an ONNX model, or a file from `tilefarm extract`.")
+    kernel: OwnKernel | None = _key(None, "Your own kernel, in place of `input`.")
+    recorded: str | None = _key(None, "A measured space to replay, in place of `input`.")
+    baseline: Baseline | None = _key(None, "Another kernel, for the candidates to beat.")
+    history: Several[str] = _key([], "Runs or recorded spaces for the search to learn from.")
+    function: str | None = _key(None, "The function to tune, if the program has several.")
+    inputs: dict[Dimension, Input] = _key({}, "The function's arguments, by name or position.")
+    sizes: Several[dict[str, Number]] = _key([], "Values for the sizes' names, and a `weight`.")
+    include: Several[str] = _key([], "The dispatches to tune, by part of their name.")
+    exclude: Several[str] = _key([], "The dispatches to leave, by part of their name.")
+    flags: Several[str] = _key([], "Your own iree-compile flags.")
+    flag_sets: list[Several[str]] = _key([], "Further sets of flags to choose among.")
+    parameters: Annotated[dict[str, str], BeforeValidator(_scoped)] = _key(
+        {}, "An .irpa file with the program's weights, or one for each scope."
+    )
+    targets: Several[TargetName] = _key(
+        [], "Such as cpu, cuda:sm_90 or hip:gfx942. By default every GPU found, else cpu."
+    )
+    space: dict[str, Values] = _key(
+        {},
+        "Each parameter's values: a list, {from: 1, to: 8, step: 1} or {powers_of_two: [1, 8]}.",
+        max_length=MOST_PARAMETERS,
+    )
+    constraints: Several[str] = _key([], "Expressions that each config of `kernel` must satisfy.")
+    metrics: dict[str, str] = _key({}, "Columns to add: expressions of time_us and the sizes.")
+    configs: Several[dict[str, Setting]] = _key([], "What `tilefarm bench` times.")
+    budget: Budget = _key(Budget(), "When to stop.")
+    search: Search = _key(Search(), "How configs are chosen.")
+    timing: Timing = _key(Timing(), "How kernels are timed.")
+    tolerance: Tolerance | None = _key(None, "By default it follows the types and the sizes.")
 
     @model_validator(mode="after")
     def _one_subject(self) -> Self:
-        if (self.input is None) == (self.recorded is None):
-            raise ValueError("input: this key is required, unless `recorded` takes its place")
+        given = [key for key in ("input", "kernel", "recorded") if getattr(self, key) is not None]
+        if not given:
+            raise ValueError("input: this key is required, unless `kernel` or `recorded` is given")
+        if len(given) > 1:
+            raise ValueError(f"{given[1]}: a sweep has only one of `{'` and `'.join(given)}`")
+        foreign = _OF_PROGRAMS if self.kernel else ("constraints", "metrics") if self.input else ()
+        if key := next((key for key in foreign if getattr(self, key)), None):
+            hint = "; a compiler's options go in `kernel.options`" * (key == "flags")
+            hint += "; tunable parameters go in `space`" * (key == "parameters")
+            raise ValueError(f"{key}: does not apply to a sweep with `{given[0]}`{hint}")
         return self

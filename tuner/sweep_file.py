@@ -1,21 +1,23 @@
 """Reads a sweep from YAML or from a dict, and points each error at its line."""
 
+import contextlib
 import difflib
 import importlib.resources
 import os
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from tilefarm.errors import InputError
-from tilefarm.tuner.sweep import Input, Section, Sweep
+from tilefarm.tuner.sweep import Section, Sweep
 
 MAX_BYTES = 64 << 10
 MAX_VALUES = 20_000  # with every alias expanded
@@ -32,13 +34,20 @@ class SweepFile:
 
     @property
     def name(self) -> str:
-        return (
-            self.sweep.name
-            or (self.path or Path(str(self.sweep.input or self.sweep.recorded))).stem
-        )
+        sweep = self.sweep
+        subject = sweep.kernel.source if sweep.kernel else sweep.input or sweep.recorded
+        return sweep.name or (self.path or Path(str(subject))).stem
 
     def error(self, place: Place, message: str) -> InputError:
         return InputError(_located(self.path, self.lines, place, message))
+
+    @contextlib.contextmanager
+    def blamed(self, place: Place) -> Iterator[None]:
+        """Puts the line of `place` before an InputError's message."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(place, str(error)) from None
 
     def resolve(self, name: str) -> Path:
         """A file that the sweep names, relative to the sweep."""
@@ -53,9 +62,10 @@ class SweepFile:
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    options = list(known)
-    near = difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.5)
-    return f"Did you mean {near[0]!r}?" if near else f"The choices are: {', '.join(options)}."
+    options = {option.lower(): option for option in known}
+    if near := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.5):
+        return f"Did you mean {options[near[0]]!r}?"
+    return f"The choices are: {', '.join(options.values()) or 'none'}."
 
 
 def example(name: str) -> Path:
@@ -81,7 +91,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> SweepFile:
         return SweepFile(Sweep.model_validate(given), path, lines)
     except pydantic.ValidationError as failure:
         errors = sorted(failure.errors(), key=lambda error: error["type"] == "missing")
-        said = (_located(path, lines, error["loc"], _explain(error)) for error in errors[:10])
+        said = (_located(path, lines, *_explain(error)) for error in errors[:10])
         raise InputError("\n".join(said)) from None
 
 
@@ -90,6 +100,8 @@ def _plain(value: object) -> object:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -99,8 +111,9 @@ def _parse(path: Path, lines: dict[Place, int]) -> object:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise InputError(f"{path}: a sweep file may have at most {MAX_BYTES >> 10} KiB")
-        _index(path, YAML(typ="safe", pure=True).compose(text), (), lines)
-        return YAML(typ="safe", pure=True).load(text)
+        yaml = YAML(typ="safe", pure=True)
+        _index(path, root := yaml.compose(text), (), lines)
+        return root and yaml.constructor.construct_document(root)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except RecursionError:
@@ -130,9 +143,33 @@ def _index(path: Path, node: Node | None, place: Place, lines: dict[Place, int])
     elif isinstance(node, SequenceNode):
         for position, item in enumerate(node.value):
             _index(path, item, (*place, str(position)), lines)
-    elif isinstance(node, ScalarNode) and node.style is None and re.fullmatch(r"0\d+", node.value):
-        hint = "write numbers with no leading zero and no comma between thousands"
+        if place[:1] == ("space",):
+            _check_thousands(path, node)
+    elif (
+        isinstance(node, ScalarNode) and node.style is None and (hint := _doubt(node.value, place))
+    ):
         raise InputError(f"{path}:{line}: {node.value} is ambiguous: {hint}")
+
+
+def _doubt(text: str, place: Place) -> str:
+    """Why an unquoted value may not mean to YAML what it meant to its writer."""
+    counts = place[:1] in (("kernel",), ("space",), ("sizes",)) and place[-1] != "weight"
+    if re.fullmatch(r"0\d+", text):
+        return "write numbers with no leading zero and no comma between thousands"
+    if counts and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        return f"write {text.replace('.', '')} or {text[:-2]}"
+    if place[:1] == ("space",) and text.lower() in ("yes", "no", "on", "off"):
+        return "write true or false, or put the word in quotes"
+    return ""
+
+
+def _check_thousands(path: Path, node: SequenceNode) -> None:
+    """In [512, 1.024], the point is likelier to stand between thousands."""
+    plain = [item.value for item in node.value if isinstance(item, ScalarNode) and not item.style]
+    dotted = [text for text in plain if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text)]
+    if dotted and any(text.isdecimal() and len(text) > 1 for text in plain):
+        hint = f"write {dotted[0].replace('.', '')} or {dotted[0]}0"
+        raise InputError(f"{path}:{node.start_mark.line + 1}: {dotted[0]} is ambiguous: {hint}")
 
 
 def _located(path: Path | None, lines: dict[Place, int], place: Place, message: str) -> str:
@@ -142,23 +179,31 @@ def _located(path: Path | None, lines: dict[Place, int], place: Place, message: 
     return f"{where}: {'.'.join(words)}: {message}" if words else f"{where}: {message}"
 
 
-def _explain(error: Any) -> str:
+def _explain(error: Any) -> tuple[Place, str]:
     place = error["loc"]
+    if error["type"] == "invalid_key" or (place[-1:] == ("[key]",) and type(error["input"]) is int):
+        return place, "a number stands where a key should: is there a comma inside a number?"
     if error["type"] == "extra_forbidden":
-        return f"unknown key. {suggest(place[-1], _section(place[:-1]).model_fields)}"
+        return place, f"unknown key. {suggest(place[-1], _section(place[:-1]).model_fields)}"
     if error["type"] == "missing":
-        return "this key is required"
+        return place, "this key is required"
     if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
+        said = str(error["ctx"]["error"])
+        key, _, rest = said.partition(": ")
+        return ((key,), rest) if not place and rest else (place, said)
     mapping = error["type"] in ("model_type", "dict_type")
     wanted = "should be a mapping" if mapping else error["msg"].removeprefix("Input ")
-    return f"{wanted}, not {error['input']!r:.40}"
+    return place, f"{wanted}, not {error['input']!r:.40}"
 
 
 def _section(place: Place) -> type[Section]:
-    if not place:
-        return Sweep
-    if place[0] == "inputs":
-        return Input
-    kind = Sweep.model_fields[str(place[0])].annotation
-    return typing.cast(type[Section], (typing.get_args(kind) or [kind])[0])
+    """The section at `place`, passing over positions in lists and keys of the user's choice."""
+    section: type[Section] = Sweep
+    steps = list(place)
+    while steps:
+        kind, inside = section.model_fields[str(steps.pop(0))].annotation, False
+        while not (isinstance(kind, type) and issubclass(kind, Section)):
+            origin, args = typing.get_origin(kind), typing.get_args(kind)
+            kind, inside = args[origin is dict], inside or origin in (dict, list)
+        section, steps = kind, steps[inside:]
+    return section

@@ -64,7 +64,9 @@ class Argument:
             data = rng.integers(int(self.value), int(self.high), count, self.kind)
         else:
             draw = functools.partial(rng.uniform, self.value, self.high)
-            data = rng.standard_normal(parts * count) if self.fill == "normal" else draw(parts * count)
+            data = (
+                rng.standard_normal(parts * count) if self.fill == "normal" else draw(parts * count)
+            )
             data = data.view(complex) if parts == 2 else data
         return data.astype(self.kind, order="C", copy=False).reshape(self.shape or ())
 
@@ -128,7 +130,7 @@ class ArgumentCase(Case):
         super().__init__(dispatch, Launch(), lambda i: self.view(self.images, i))
         self.outputs = [i for i, array in enumerate(self.arrays) if array.access in CHECKED]
         self.restored = [i for i in written if restore and self.arrays[i].access == "inout"]
-        self.unwritten: dict[str, int] = {}  # by the oracle: elements of each `out` array
+        self.remark = ""  # on the outputs of the oracle
         for i, array in enumerate(self.arrays):
             if array.access != "out":
                 self.array(self.images, i)[...] = array.generate()
@@ -169,7 +171,9 @@ class ArgumentCase(Case):
         for i in self.outputs:
             array, value = self.arrays[i], np.ma.asarray(given[self.arrays[i].name])
             flat = value.ndim <= 1 or len(array.shape or ()) <= 1
-            if value.shape != array.shape and not (flat and value.size * array.kind.itemsize == array.size):
+            if value.shape != array.shape and not (
+                flat and value.size * array.kind.itemsize == array.size
+            ):
                 shapes = f"the shape {list(value.shape)}, not {list(array.shape or ())}"
                 raise InputError(f"the reference gives {array.name} {shapes}")
             unchecked = np.ma.getmaskarray(value).ravel().repeat(2 if array.kind.kind == "c" else 1)
@@ -194,7 +198,7 @@ class ArgumentCase(Case):
                         "reads or adds to needs `access: inout`"
                     )
                 if values.itemsize > 1 and blank.any():
-                    self.unwritten[array.name] = int(blank.sum())
+                    self.remark = f"{blank.sum()} elements of {array.name} are unwritten or NaN"
             self._expect(i, values.copy(), np.zeros(0, bool))
 
     def _expect(self, i: int, value: np.ndarray, unchecked: np.ndarray) -> None:
@@ -212,7 +216,9 @@ class ArgumentCase(Case):
         roundoff = max(float(ml_dtypes.finfo(kind).eps) for kind in floats) / 2
         length = max(1, math.prod(self.arrays[output].shape or ()))
         shapes = [array.shape or () for array in self.arrays if array.access != "out"]
-        axes = (n for shape in shapes if shape != self.arrays[output].shape or shape[1:] for n in shape)
+        axes = (
+            n for shape in shapes if shape != self.arrays[output].shape or shape[1:] for n in shape
+        )
         lengths = [math.prod(shape) / length for shape in shapes]
         terms = max([1, *lengths, *(n for n in axes if n != length)])
         if roundoff > 1e-4:  # Such narrow types are summed in a wider one, at least in part.
@@ -235,7 +241,9 @@ class ArgumentCase(Case):
             same = self._same(after, part.buffer)
             if whole or (wrong := wrong & ~same).any():
                 first = int(np.argmax(wrong))
-                index = np.unravel_index(first * got.itemsize // array.kind.itemsize, array.shape or 1)
+                index = np.unravel_index(
+                    first * got.itemsize // array.kind.itemsize, array.shape or 1
+                )
                 state = "was never written" if same[first] else f"is {got[first]}"
                 raise WrongResult(
                     f"{int(wrong.sum())} of {len(wrong)} elements are wrong: {array.name}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
 from tilefarm.workers.inputs import Inputs
 from tilefarm.workers.reference import Expected, Reference, coarsest, disagreement
@@ -69,6 +70,7 @@ class Case:
         self.dispatch, self.launch, self.regions = dispatch, launch, regions(dispatch, launch)
         self.images: list[np.ndarray] = []
         self.origins: list[int] = []
+        self.restored: list[int] = []  # bindings that are reset before each timed launch
         for binding in range(dispatch.bindings):
             mine = [region for region in self.regions if region.binding == binding]
             start = min((region.start for region in mine), default=0) // 256 * 256
@@ -88,6 +90,10 @@ class Case:
         for part in self.expected:
             if part.buffer not in read:
                 self._poison(part)
+
+    def arguments(self, bases: Sequence[int], kernel: Kernel) -> list[int]:
+        """What the kernel receives, given each binding's address: the bits of each, as a word."""
+        return [*bases, *(self.launch.constants if kernel.constants is None else kernel.constants)]
 
     def expect(self, after: Sequence[np.ndarray]) -> None:
         """Take the outputs in `after` for the right ones, where there is no reference."""
@@ -133,7 +139,7 @@ class Case:
         """
         for part in self.expected:
             got = self.view(after, part.buffer)[part.index]
-            wrong = ~_agrees(got, part, tolerance, slack)
+            wrong = ~agrees(got, part, tolerance, slack)
             if wrong.any():
                 written = self.changed(after, part)
                 if whole or (wrong := wrong & written).any():
@@ -157,10 +163,12 @@ class Case:
         )
 
 
-def _agrees(
+def agrees(
     got: np.ndarray, part: Expected, tolerance: Tolerance | None, slack: float
 ) -> np.ndarray:
     if part.value.dtype.kind != "f":
+        if not part.error.any():
+            return np.asarray(got == part.value)
         gap = np.abs(got.astype(float) - part.value)
         return np.asarray((got == part.value) | ((part.error > 0) & (gap <= part.error)))
     got, allowed = got.astype(float), part.error

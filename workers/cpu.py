@@ -7,8 +7,7 @@ import os
 import platform
 import re
 import socket
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -20,9 +19,10 @@ from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.builder import Function
 from tilefarm.codegen.llvm.values import I32, I64, VOID, Index, Value, raw
 from tilefarm.codegen.targets import Target
-from tilefarm.workers import eviction, iree_library
+from tilefarm.workers import eviction, iree_library, stopwatch
 from tilefarm.workers.case import GUARD_BYTES, Case
 from tilefarm.workers.device import Device, DeviceInfo, Loaded
+from tilefarm.workers.entry import Entry
 
 FLUSH_BYTES = 256 << 20
 _LIBC = ctypes.CDLL(None)
@@ -65,9 +65,9 @@ class Memory:
         self.constants = np.array(case.launch.constants, np.uint32)
         self.reset()
 
-    def reset(self) -> None:
-        for block, image in zip(self.blocks, self.case.images, strict=True):
-            block[:] = image[: len(block)]
+    def reset(self, bindings: Sequence[int] | None = None) -> None:
+        for i in range(len(self.blocks)) if bindings is None else bindings:
+            self.blocks[i][:] = self.case.images[i][: len(self.blocks[i])]
 
     def read(self) -> list[np.ndarray]:
         pairs = zip(self.blocks, self.case.images, strict=True)
@@ -117,6 +117,10 @@ def _flush_buffer() -> np.ndarray:
 class CpuKernel(Loaded):
     def __init__(self, kernel: Kernel, memory: Memory) -> None:
         self.memory, dispatch = memory, memory.case.dispatch
+        self._launch: Callable[[int], None]
+        if kernel.generator == "source":
+            self._launch = Entry(kernel, memory.case.arguments(memory.bindings.tolist(), kernel))
+            return
         grid = kernel.geometry.grid(memory.case.launch)
         if kernel.generator == "iree":
             self._code: object = iree_library.Library(
@@ -139,14 +143,13 @@ class CpuKernel(Loaded):
         return self.memory.read()
 
     def time(self, launches: int, cold: bool) -> float:
+        self.memory.reset(self.memory.case.restored)
         if cold:
             _flush_buffer().sum()
         elif streamed := (case := self.memory.case).dispatch.streamed:
             weights = [case.view(self.memory.blocks, buffer) for buffer in streamed]
             return eviction.timed(self._launch, launches, weights)
-        start = time.perf_counter_ns()
-        self._launch(launches)
-        return (time.perf_counter_ns() - start) / 1000 / launches
+        return stopwatch.elapsed_us(functools.partial(self._launch, launches)) / launches
 
 
 class Cpu(Device):

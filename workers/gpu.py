@@ -89,16 +89,12 @@ class Memory:
         self.blocks = [driver.allocate(len(image)) for image in case.images]
         for block in self.blocks:
             weakref.finalize(self, driver.free, block).atexit = False
-        bases = [block + origin for block, origin in zip(self.blocks, case.origins, strict=True)]
-        # Both drivers read each argument through a pointer, by its own size, from the low end.
-        self._values = np.array([*bases, *case.launch.constants], np.uint64)
-        self._pointers = self._values.ctypes.data + 8 * np.arange(len(self._values))
-        self.arguments = self._pointers.ctypes.data
+        self.bases = [block + at for block, at in zip(self.blocks, case.origins, strict=True)]
         self.reset()
 
-    def reset(self) -> None:
-        for block, image in zip(self.blocks, self.case.images, strict=True):
-            self.driver.upload(block, image)
+    def reset(self, bindings: Sequence[int] | None = None) -> None:
+        for i in range(len(self.blocks)) if bindings is None else bindings:
+            self.driver.upload(self.blocks[i], self.case.images[i])
 
     def read(self) -> list[np.ndarray]:
         copies = [np.empty_like(image) for image in self.case.images]
@@ -111,12 +107,16 @@ class GpuKernel(Loaded):
     def __init__(self, gpu: "Gpu", kernel: Kernel, memory: Memory) -> None:
         self.gpu, self.memory, self.shared = gpu, memory, kernel.dynamic_shared_bytes
         self.shape = (*kernel.geometry.grid(memory.case.launch), *kernel.geometry.workgroup_size)
+        # Both drivers read each argument through a pointer, by its own size, from the low end.
+        self._values = np.array(memory.case.arguments(memory.bases, kernel), np.uint64)
+        self._pointers = self._values.ctypes.data + 8 * np.arange(len(self._values))
+        self._arguments = self._pointers.ctypes.data
         module, self.function = gpu.driver.load(kernel)
         weakref.finalize(self, gpu.driver.unload, module).atexit = False
 
     def launch(self) -> None:
         if all(self.shape):  # An empty tensor has no workgroups, which the drivers refuse.
-            self.gpu.driver.launch(self.function, self.shape, self.shared, self.memory.arguments)
+            self.gpu.driver.launch(self.function, self.shape, self.shared, self._arguments)
 
     def warm_up(self) -> None:
         self.launch()
@@ -128,6 +128,7 @@ class GpuKernel(Loaded):
         return self.memory.read()
 
     def time(self, launches: int, cold: bool) -> float:
+        self.memory.reset(self.memory.case.restored)
         return self.gpu.time(self.launch, launches, cold)
 
 

@@ -13,10 +13,12 @@ from tilefarm.codegen.expr import INTEGER_DIVISIONS
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.native.peaks import Probe
 from tilefarm.workers import child, emulator, timing
+from tilefarm.workers.arguments import ArgumentCase, KernelProblem
 from tilefarm.workers.case import Case, Tolerance, WrongResult, cases
 from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, module_for
-from tilefarm.workers.emulator import traffic
+from tilefarm.workers.emulator import own, traffic
 from tilefarm.workers.emulator.machine import Fault
+from tilefarm.workers.emulator.translate import NotEmulated
 
 BASELINE_SLACK = 8.0
 MOST_SPILL_BYTES = 256
@@ -32,6 +34,9 @@ class Problem:
     cold: bool = False
     tolerance: Tolerance | None = None
     oracle: Kernel | None = None  # gives the right outputs of an opaque dispatch
+
+
+AnyProblem = Problem | KernelProblem
 
 
 @dataclass(frozen=True)
@@ -62,21 +67,25 @@ def connect(info: DeviceInfo) -> Device:
     return module_for(info.target.kind).connect(info)
 
 
-def _prepared(problem: Problem, seconds: float) -> list[Case]:
+def _prepared(problem: AnyProblem, seconds: float) -> list[Case]:
     child.allow(PREPARE_SECONDS)
-    found = cases(problem.dispatch, problem.launch)
+    if isinstance(problem, KernelProblem):
+        found: list[Case] = [problem.case()]
+    else:
+        found = cases(problem.dispatch, problem.launch)
     child.allow(seconds)
     return found
 
 
 def _checked_timer(
-    device: Device, kernel: Kernel, problem: Problem, seconds: float
+    device: Device, kernel: Kernel, problem: AnyProblem, seconds: float
 ) -> timing.Timer:
     found, slack = _prepared(problem, seconds), 1.0
     if problem.oracle:
         if not found[0].expected:
             found[0].expect(device.load(problem.oracle, found[0]).run())
-    elif kernel.generator == "iree":
+            child.allow(seconds)
+    elif kernel.generator != "native" and isinstance(problem, Problem):
         # This checks our reading of the dispatch. IREE's approximations are its own affair: its
         # `powf`, for one, gives NaN where IEEE 754 gives infinity.
         found, slack = found[:1], BASELINE_SLACK
@@ -91,12 +100,13 @@ def _checked_timer(
     return timer
 
 
-def _batch(device: Device, problem: Problem) -> int:
-    return 1 if problem.cold else device.most_launches
+def _batch(device: Device, problem: AnyProblem) -> int:
+    restores = isinstance(problem, KernelProblem) and problem.restores
+    return 1 if problem.cold or restores else device.most_launches
 
 
 def measure(
-    kernel: Kernel, problem: Problem, best_us: float | None, seconds: float, info: DeviceInfo
+    kernel: Kernel, problem: AnyProblem, best_us: float | None, seconds: float, info: DeviceInfo
 ) -> Outcome:
     """Check a kernel, then time it. The check, and then each sample, may take `seconds`."""
     child.allow(PREPARE_SECONDS)
@@ -109,6 +119,8 @@ def measure(
         return Outcome("invalid", str(error), device=info.name)
     samples, early = timing.screen(timer, _batch(device, problem), best_us)
     message = "timing stopped early: far slower than the best" if early else ""
+    if isinstance(problem, KernelProblem) and kernel == problem.oracle:
+        message = problem.case().remark
     return Outcome("ok", message, samples, early, info.name)
 
 
@@ -140,16 +152,28 @@ def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[
     return found
 
 
-def emulate(kernel: Kernel, problem: Problem, seconds: float) -> Outcome:
+def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
+    if not kernel.llvm or (isinstance(problem, KernelProblem) and problem.arguments is None):
+        return Outcome("untimed", "compiled only, and not checked: there is no device")
+    found, slack, caveat = _prepared(problem, seconds), 1.0, ""
     try:
-        ran, groups = emulator.check(kernel, _prepared(problem, seconds), problem.tolerance)
+        if isinstance(found[0], ArgumentCase):
+            ran, groups, caveat = own.check(kernel, found[0], problem.oracle, problem.tolerance)
+        else:
+            if kernel.generator != "native":
+                found, slack = found[:1], BASELINE_SLACK
+            ran, groups = emulator.check(kernel, found, problem.tolerance, slack=slack)
     except WrongResult as error:
         return Outcome("wrong_result", str(error), device="emulator")
-    return Outcome("untimed", f"emulated {ran} of {groups} workgroups", device="emulator")
+    except NotEmulated as reason:
+        if kernel.generator == "native":
+            raise
+        return Outcome("untimed", f"compiled only, and not checked: {reason}")
+    return Outcome("untimed", f"emulated {ran} of {groups} workgroups{caveat}", device="emulator")
 
 
 def contest(
-    kernels: Sequence[Kernel], problem: Problem, seconds: float, info: DeviceInfo
+    kernels: Sequence[Kernel], problem: AnyProblem, seconds: float, info: DeviceInfo
 ) -> list[Outcome]:
     """Check the kernels again, and time those that pass against each other."""
     child.allow(PREPARE_SECONDS)

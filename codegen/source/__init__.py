@@ -1,6 +1,6 @@
 """The `source` generator: a user's own kernel, with parameters. One module compiles each language.
 
-Each has `version(recipe)`, which says what to install if the compiler is missing, and `build(unit)`.
+Each has `build(unit)`, and `version(recipe)`, which says what to install if a compiler is missing.
 """
 
 import importlib
@@ -58,7 +58,7 @@ def version(recipe: Recipe) -> str:
     return str(compiler(recipe.language).version(recipe))
 
 
-def repairs(unit: Unit) -> list[str]:
+def repairs_to(unit: Unit) -> list[str]:
     """What is done to the source before it is compiled."""
     module = compiler(unit.recipe.language)
     return module.repair(unit) if hasattr(module, "repair") else []

@@ -109,9 +109,11 @@ def _comparison(node: ast.Compare, operand: Callable[[ast.expr], _Step]) -> _Ste
 
     def step(names: Names) -> bool:
         left = first(names)
-        for test, right in chain:
-            if not test(left, left := right(names)):
+        for test, following in chain:
+            right = following(names)
+            if not test(left, right):
                 return False
+            left = right
         return True
 
     return step

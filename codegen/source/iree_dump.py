@@ -59,8 +59,13 @@ def describe(text: str, path: str) -> Dump:
 
     try:
         module = scalars.parse(text)
-        functions, entries = list(scalars.descendants(module, "func.func")), entry.parse_entries(text)
-        if [scalars.symbol(f) for f in functions] != [each.name for each in entries[:2]] or entries[1:]:
+        functions, entries = (
+            list(scalars.descendants(module, "func.func")),
+            entry.parse_entries(text),
+        )
+        if [scalars.symbol(f) for f in functions] != [each.name for each in entries[:2]] or entries[
+            1:
+        ]:
             raise Unsupported("a dump should hold one function, and its dispatch_config")
         layout = _layout(functions[0].get_asm(use_local_scope=True))
         dispatch, tensors = configured.opaque(functions[0], layout), Tensors()
@@ -75,7 +80,9 @@ def describe(text: str, path: str) -> Dump:
     name, geometry, workloads = entries[0].name, entries[0].geometry, entries[0].workloads
     counts = (dispatch.bindings, dispatch.constants)
     dimensions = tuple(sorted(sizes, key=ordinals))
-    return Dump(name, geometry, workloads, *counts, dispatch.buffers, dispatch.opaque_outputs, dimensions)
+    return Dump(
+        name, geometry, workloads, *counts, dispatch.buffers, dispatch.opaque_outputs, dimensions
+    )
 
 
 def refusal(text: str, size: Sequence[int]) -> str:

@@ -10,7 +10,6 @@ from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.llvm import amdgpu, backend
 from tilefarm.codegen.source import ptx, repairs
 from tilefarm.codegen.source.recipe import ENTRY, Recipe, Unit
-from tilefarm.codegen.targets import Target
 
 PRELOAD = (
     "preload"  # A parameter of this name adds or removes `inreg` on an AMD kernel's arguments.

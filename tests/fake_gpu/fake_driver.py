@@ -176,7 +176,7 @@ class FakeGpu:
     def launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         kernel, case = self.handles[function]
         require(gx * gy * gz > 0 and 0 < bx * by * bz <= 1024 and not extra, INVALID_VALUE)
-        fault = self.faults.get(str(bx)) if kernel.generator == "native" and case.expected else None
+        fault = self.faults.get(str(bx)) if kernel.generator != "iree" and case.expected else None
         require(fault != "refuse", OUT_OF_RESOURCES)
         if fault == "hang":
             time.sleep(3600)
@@ -185,12 +185,10 @@ class FakeGpu:
         self.clock_us += scripted_us(kernel) * (COLD_FACTOR if self.cold else 1)
         self.cold = False
         # Only the first launch on new inputs is ever looked at.
-        if not self.fresh or not case.expected:
+        if not self.fresh or not (case.expected or kernel.generator == "source"):
             return
         self.fresh = False
-        kinds = [ctypes.c_uint64] * case.dispatch.bindings + [
-            ctypes.c_uint32
-        ] * case.dispatch.constants
+        kinds = [ctypes.c_uint64] * len(case.arguments([0] * case.dispatch.bindings, kernel))
         pointers = (ctypes.c_void_p * len(kinds)).from_address(parameters)
         arguments = [kind.from_address(p).value for kind, p in zip(kinds, pointers, strict=True)]
         try:
@@ -206,8 +204,11 @@ class FakeGpu:
             for part in case.expected:
                 case.view(images, part.buffer)[part.index] = part.value
             return
+        if not kernel.llvm:  # Nothing here can run PTX or a code object.
+            return
         spans = [Span(address, len(block), True) for address, block in self.memory.items()]
-        Emulator(kernel.llvm, self.subgroup_size).launch(grid, size, arguments, spans, None, shared)
+        emulator = Emulator(kernel.llvm, self.subgroup_size, kernel.symbol)
+        emulator.launch(grid, size, arguments, spans, None, shared)
 
     def record(self, event, stream):
         self.handles[event] = self.clock_us

@@ -22,6 +22,7 @@ class Emulation:
 
     def __init__(self, emulator: Emulator, kernel: Kernel, case: Case) -> None:
         self.emulator, self.kernel, self.grid = emulator, kernel, kernel.geometry.grid(case.launch)
+        self.case, self.groups = case, math.prod(self.grid)
         self.memory = [aligned(len(image)) for image in case.images]
         for block, image in zip(self.memory, case.images, strict=True):
             block[:] = image
@@ -29,7 +30,7 @@ class Emulation:
             block.ctypes.data + at for block, at in zip(self.memory, case.origins, strict=True)
         ]
         self._spans = [Span(bases[r.binding] + r.start, r.size, r.written) for r in case.regions]
-        self._arguments = [*bases, *case.launch.constants]
+        self._arguments = case.arguments(bases, kernel)
 
     def run(self, workgroups: Iterable[int]) -> int:
         """Returns the number of accesses to memory."""
@@ -38,33 +39,43 @@ class Emulation:
             self.grid, size, self._arguments, self._spans, workgroups, shared
         )
 
+    def run_first(self, budget: float) -> int:
+        """Run the first workgroup, and say how many in all the budget allows."""
+        threads = math.prod(self.kernel.geometry.workgroup_size)
+        cost = self.run([0] if self.groups else []) + THREAD_COST * threads
+        return int(min(self.groups, max(FEWEST_WORKGROUPS, budget / cost)))
+
+    def run_others(self, chosen: int) -> None:
+        """The last workgroup and some random ones, to make up `chosen`."""
+        if chosen > 1:
+            last = self.groups - 1
+            self.run([last, *random.Random(0).sample(range(1, last), chosen - 2)])
+
 
 def check(
     kernel: Kernel,
     cases: list[Case],
     tolerance: Tolerance | None = None,
     budget: float = ACCESS_BUDGET,
+    slack: float = 1,
 ) -> tuple[int, int]:
     """Raise WrongResult, or return how many workgroups ran and how many the launch has."""
     emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size or 1)
     try:
-        return min(_check(emulator, kernel, case, tolerance, budget) for case in cases)
+        return min(_check(Emulation(emulator, kernel, c), tolerance, budget, slack) for c in cases)
     except Fault as fault:
         raise WrongResult(str(fault)) from None
 
 
 def _check(
-    emulator: Emulator, kernel: Kernel, case: Case, tolerance: Tolerance | None, budget: float
+    emulation: Emulation, tolerance: Tolerance | None, budget: float, slack: float
 ) -> tuple[int, int]:
-    emulation = Emulation(emulator, kernel, case)
-    run, memory, groups = emulation.run, emulation.memory, math.prod(emulation.grid)
-    cost = run([0] if groups else []) + THREAD_COST * math.prod(kernel.geometry.workgroup_size)
-    chosen = int(min(groups, max(FEWEST_WORKGROUPS, budget / cost)))
+    case, memory, groups = emulation.case, emulation.memory, emulation.groups
+    chosen = emulation.run_first(budget)
     if chosen < groups:
         _check_share(case, memory, groups)
-    if chosen > 1:
-        run([groups - 1, *random.Random(0).sample(range(1, groups - 1), chosen - 2)])
-    case.check(memory, tolerance, whole=chosen == groups)
+    emulation.run_others(chosen)
+    case.check(memory, tolerance, chosen == groups, slack)
     return chosen, groups
 
 

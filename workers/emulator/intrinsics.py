@@ -12,6 +12,7 @@ DECLARATIONS = """
 @emu.args = external global i64
 @emu.group = external global i64
 @emu.grid = external global i64
+@emu.size = external global i64
 declare void @emu.touch_global(ptr, i64, i64, i64, i64)
 declare void @emu.touch_shared(ptr, i64, i64, i64, i64)
 declare void @emu.at_line(i64)
@@ -178,16 +179,34 @@ def _ldmatrix(transposed: bool) -> Definition:
     return "{i32, i32, i32, i32}", "ptr %from", [*lines, "ret {i32, i32, i32, i32} %r"]
 
 
-def _butterfly(kind: str) -> Definition:
+# The lane that each mode of `shfl` reads, in the segment of lanes that starts at `%base`.
+_SOURCES = {
+    "bfly": "%wanted = xor i32 %lane, %operand",
+    "down": "%wanted = add i32 %lane, %operand",
+    "up": "%wanted = sub i32 %lane, %operand",
+    "idx": "%within = and i32 %operand, %free\n%wanted = or i32 %base, %within",
+}
+
+
+def _shuffle(mode: str, kind: str) -> Definition:
+    """As the PTX manual gives it: a lane whose source is out of range keeps its own value."""
     lines = [
         f"%word = bitcast {kind} %value to i32",
         "%lane = call i32 @emu.lane()",
-        "%source = xor i32 %lane, %distance",
+        "%segments = lshr i32 %clamp, 8",
+        "%inverse = xor i32 %segments, 31",
+        "%free = and i32 %inverse, 31",
+        "%base = and i32 %lane, %segments",
+        "%edge = and i32 %clamp, %free",
+        "%limit = or i32 %base, %edge",
+        _SOURCES[mode],
+        f"%valid = icmp {'sge' if mode == 'up' else 'sle'} i32 %wanted, %limit",
+        "%source = select i1 %valid, i32 %wanted, i32 %lane",
         "%got = call i32 @emu.exchange(i32 %word, i32 %source)",
         f"%r = bitcast i32 %got to {kind}",
         f"ret {kind} %r",
     ]
-    return kind, f"i32 %members, {kind} %value, i32 %distance, i32 %clamp", lines
+    return kind, f"i32 %members, {kind} %value, i32 %operand, i32 %clamp", lines
 
 
 # Only the controls that give every lane a source: quad_perm, row_ror and the two mirrors.
@@ -227,8 +246,6 @@ def _definitions() -> dict[str, Definition]:
     dpp = "i32 %old, i32 %word, i32 %control, i32 %rows, i32 %banks, i1 %bound"
     found = {
         "nvvm.barrier.cta.sync.aligned.all": _forward("barrier()", "i32 %id"),
-        "nvvm.shfl.sync.bfly.i32": _butterfly("i32"),
-        "nvvm.shfl.sync.bfly.f32": _butterfly("float"),
         "nvvm.cp.async.cg.shared.global.16.s": _forward(f"start_copy({copy})", copy),
         "nvvm.cp.async.commit.group": _forward("commit_copies()"),
         "nvvm.cp.async.wait.group": _forward("await_copies(i32 %newest)", "i32 %newest"),
@@ -242,6 +259,9 @@ def _definitions() -> dict[str, Definition]:
         "amdgcn.mfma.f32.16x16x16f16": _amd_matrix(MFMA, "f16", modifiers),
         "amdgcn.mfma.f32.16x16x16bf16.1k": _amd_matrix(MFMA, "bf16", modifiers),
     }
+    for mode in _SOURCES:
+        found[f"nvvm.shfl.sync.{mode}.i32"] = _shuffle(mode, "i32")
+        found[f"nvvm.shfl.sync.{mode}.f32"] = _shuffle(mode, "float")
     for layout in (WMMA_GFX11, WMMA_GFX12):
         for dtype, element in (("f16", "f16"), ("bf16", "i16")):
             name = f"amdgcn.wmma.f32.16x16x16.{dtype}.v8f32.v{layout.counts[0]}{element}"
@@ -254,6 +274,9 @@ def _definitions() -> dict[str, Definition]:
             f"amdgcn.workitem.id.{letter}": thread,
             f"nvvm.read.ptx.sreg.ctaid.{letter}": group,
             f"amdgcn.workgroup.id.{letter}": group,
+            f"nvvm.read.ptx.sreg.ntid.{letter}": _forward(
+                f"read(ptr @emu.size, i64 {axis})", result="i32"
+            ),
             f"nvvm.read.ptx.sreg.nctaid.{letter}": _forward(
                 f"read(ptr @emu.grid, i64 {axis})", result="i32"
             ),

@@ -71,9 +71,9 @@ _runtime = functools.cache(_Runtime)
 
 
 class Emulator:
-    def __init__(self, llvm_ir: str, subgroup_size: int) -> None:
+    def __init__(self, llvm_ir: str, subgroup_size: int, symbol: str = "") -> None:
         self.runtime, self.subgroup_size = _runtime(), subgroup_size
-        self.translation = translate(llvm_ir, self.runtime.address("shared"))
+        self.translation = translate(llvm_ir, self.runtime.address("shared"), symbol)
         self._engine = backend.jit(self.translation.text, level=0)
 
     def launch(
@@ -95,7 +95,7 @@ class Emulator:
         bounds = [n for s in spans for n in (s.address, s.address + s.size, s.writable)]
         settings = {
             "entry": [self._engine.get_function_address("emu.kernel")],
-            "args": arguments,
+            "args": [ctypes.c_int64(word).value for word in arguments],
             "grid": grid,
             "size": size,
             "threads": [math.prod(size)],

@@ -6,18 +6,24 @@ from dataclasses import dataclass
 
 from tilefarm.workers.emulator import intrinsics
 
-_SIZES = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
+_SIZES = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
 _TYPE = r"<\d+ x \w+>|\w+"
 _ACCESS = re.compile(
-    rf"\s*(?:%\S+ = )?(load|store) (?:volatile )?({_TYPE}).*?, "
-    r"ptr addrspace\(([137])\) (.+?), align (\d+)"
+    rf"\s*(?:%\S+ = )?(load|store) (?:atomic )?(?:volatile )?({_TYPE}).*?, "
+    r"ptr addrspace\(([137])\) (.+?)(?: syncscope\S+)?(?: [a-z_]+)?, align (\d+)"
+)
+_UPDATE = re.compile(
+    r"\s*%\S+ = (?:atomicrmw (?:volatile )?\w+|cmpxchg(?: weak)?(?: volatile)?) "
+    rf"ptr addrspace\(([137])\) (.+?), ({_TYPE}) \S+(?:, \w+ \S+)? [^,]+, align (\d+)"
 )
 _SHARED = re.compile(r"(@\S+) = .*addrspace\(3\) global (\[.*\]|\w+)")
 _INTRINSIC = re.compile(r"@llvm\.((?:nvvm|amdgcn)\.[\w.]+)")
 _DROPPED = re.compile(
     r"\s*(target |attributes |fence |source_filename)|declare .*@llvm\.(nvvm|amdgcn)\."
 )
-_FOREIGN = re.compile(r" addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected")
+_FOREIGN = re.compile(
+    r" addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected| syncscope\S+"
+)
 
 
 class NotEmulated(Exception):
@@ -39,7 +45,7 @@ def _size_of(kind: str) -> int:
 
 def _entry(header: str) -> str:
     name, parameters = re.findall(r"void (@\S+?)\((.*)\)", header)[0]
-    kinds = re.findall(r"(?:^|, )(ptr|i32|i64|float)\b", parameters)
+    kinds = re.findall(r"(?:^|, )(ptr|i\d+|half|bfloat|float|double)\b", parameters)
     loads = [
         f"%a{i} = load {kind}, ptr getelementptr (i64, ptr @emu.args, i64 {i})"
         for i, kind in enumerate(kinds)
@@ -49,7 +55,7 @@ def _entry(header: str) -> str:
     return f"define void @emu.kernel() {{\n{body}\n}}"
 
 
-def translate(text: str, shared_address: int) -> Translation:
+def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
     """Shared variables are laid out from `shared_address`, with the dynamic one last."""
     lines = ["", "", *text.splitlines()]  # The runtime gives the positions 0 and 1 other meanings.
     places, used = {}, 0
@@ -70,6 +76,12 @@ def translate(text: str, shared_address: int) -> Translation:
             out.append(
                 f"call void @emu.{check}(ptr {pointer}, {', '.join(f'i64 {n}' for n in numbers)})"
             )
+        elif update := _UPDATE.match(line):
+            # Threads take turns on the host, so the update stays as it is. It cannot race.
+            space, pointer, kind, align = update.groups()
+            if space != "3":
+                words = ", ".join(f"i64 {n}" for n in (_size_of(kind), align, 1, number))
+                out.append(f"call void @emu.touch_global(ptr {pointer}, {words})")
         elif intrinsic := _INTRINSIC.search(line):
             name = intrinsic[1]
             if not (definition := intrinsics.define(name)):
@@ -77,12 +89,13 @@ def translate(text: str, shared_address: int) -> Translation:
             needed[name] = definition
             out.append(f"call void @emu.at_line(i64 {number})")
             line = _INTRINSIC.sub(r"@emu.\1", line)
-        elif re.search(r"\b(atomicrmw|cmpxchg|asm) ", line):
+        elif re.search(r"\basm (sideeffect )?\"", line):
             raise NotEmulated(f"the emulator cannot run: {line.strip()}")
         out.append(line)
     out += needed.values()
-    out.append(_entry(next(line for line in lines if re.match(r"define .*_kernel void", line))))
+    headers = [line for line in lines if re.match(r"define .*_kernel void", line)]
+    out.append(_entry(max(headers, key=lambda line: f"@{symbol}(" in line)))
     # With one address space left, a cast between two is no cast at all.
     whole = _FOREIGN.sub("", "\n".join(out)).replace("addrspacecast", "bitcast")
-    whole = re.sub(r"@[\w.]+", lambda name: places.get(name[0], name[0]), whole)
+    whole = re.sub(r"@[\w.$]+", lambda name: places.get(name[0], name[0]), whole)
     return Translation(whole, lines, used)

@@ -1,0 +1,66 @@
+"""A sweep's `baseline` for a dispatch: the user's own kernel, in place of IREE's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tilefarm.codegen import source
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.source.recipe import Recipe
+from tilefarm.codegen.targets import Target
+from tilefarm.tuner import kernel_plan, kernel_recipe
+from tilefarm.tuner.farm import Farm
+from tilefarm.tuner.kernel_arguments import evaluate, values_in
+from tilefarm.tuner.sweep_file import SweepFile
+from tilefarm.workers.arguments import Argument
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.plan import DispatchStudy
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Calling it builds it. It takes the dispatch's bindings, and then `constants`."""
+
+    recipe: Recipe
+    target: Target
+    sizes: dict[str, float]
+    constants: tuple[int, ...]
+    compiler: str
+
+    def __call__(self) -> Kernel:
+        kernel = source.build(self.recipe, self.target, {}, self.sizes)
+        return replace(kernel, constants=self.constants)
+
+
+def install(file: SweepFile, studies: "Sequence[DispatchStudy]", farm: Farm) -> list[str]:
+    """Give it to each study of its dispatch on a target that it is for. Returns notes."""
+    section = file.sweep.baseline
+    assert section
+    recipe, notes = kernel_recipe.read(file, "baseline", section), []
+    names = sorted({study.name for study in studies if section.dispatch in study.name})
+    if len(names) != 1:
+        found = ", ".join(names or sorted({study.name for study in studies}))
+        raise file.error(("baseline", "dispatch"), f"should match one dispatch of: {found}")
+    kinds = source.kinds(recipe)
+    served = [study for study in studies if study.name in names and study.target.kind in kinds]
+    if not served:
+        raise file.error(("baseline", "source"), f"is for {kinds[0]}, and no target is")
+    compiler = kernel_plan.version(recipe, farm)
+    for study in served:
+        sizes, constants = values_in(study.sizes[0]), study.problem.launch.constants
+        if section.constants is not None:
+            constants = tuple(
+                evaluate(file, ("baseline", "constants", i), given, sizes, True) % 2**32
+                for i, given in enumerate(section.constants)
+            )
+        bindings = [
+            Argument(f"binding {i}", "int8", ()) for i in range(study.problem.dispatch.bindings)
+        ]
+        words = [Argument(f"constant {i}", "uint32") for i in range(len(constants))]
+        taking = kernel_recipe.taking(file, "baseline", recipe, [*bindings, *words])
+        kernel_recipe.formulas(file, "baseline", taking, sizes)
+        notes += kernel_plan.repairs(file, "baseline", taking, study.target, {}, sizes)
+        notes.append(f"{study.name} on {study.target.name}: the baseline is {section.source}")
+        study.rival = Rival(taking, study.target, sizes, constants, compiler)
+    return list(dict.fromkeys(notes))
