@@ -12,7 +12,7 @@ Sums wait between blocks in a buffer on the stack, so the output is written once
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -140,6 +140,16 @@ class CpuMatmul(Template[Settings]):
             and s.unroll <= s.block_k < max(2 * k, 5)
             and (s.block_k >= min(32, k) or m <= 2 * s.register_m)
         )
+
+    def features(self, config: Config, launch: Launch) -> Mapping[str, float]:
+        s = self.read(config)
+        sums = s.register_m * s.register_n
+        return {
+            **super().features(config, launch),
+            "sums in registers": sums,
+            "loads per product": (s.register_m + s.register_n) / (sums * s.vector_width),
+            "block of b": self.block(s) * s.tile_n,
+        }
 
     def starts(self, launch: Launch) -> list[Guess]:
         m, n, k = (launch.value(x.extent) for x in (self.shape.m, self.shape.n, self.shape.k))

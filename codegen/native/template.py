@@ -101,6 +101,17 @@ class Template(Family, Generic[Settings]):
         wanted = min(max(4, self.target.cores), _work(self.dispatch, launch) // SMALLEST_SHARE)
         return groups >= min(wanted, math.prod(map(extent, self.dispatch.loops)) // 256)
 
+    def features(self, config: Config, launch: Launch) -> Mapping[str, float]:
+        tiles = self.tiles(self.read(config))
+        sides = [(_extent(launch, loop), tile) for loop, tile in tiles.items()]
+        groups = math.prod(-(-extent // tile) for extent, tile in sides)
+        points = math.prod(tiles.values())
+        return {
+            "workgroups": groups,
+            "points per thread": points / int(config.get("workgroup_size", 1)),
+            "share of the tiles used": math.prod(extent for extent, _ in sides) / (groups * points),
+        }
+
     def count(self, s: Settings) -> Expr:
         return expr.product(expr.ceil_div(each.extent, t) for each, t in self.tiles(s).items())
 
