@@ -218,6 +218,14 @@ def test_a_slower_card_of_the_same_model_is_corrected_for(sweep):
     assert list(trials.time_us / trials.drift) == pytest.approx(true)
 
 
+def test_a_study_that_stalls_stops_and_says_why(sweep, tmp_path):
+    farm = Scripted(simulated.devices(1))
+    simulated_sweep.sweep(farm, tmp_path / "run", VALUES, lambda *_: 50, budget={"stall": 9})
+    best = tilefarm.open(tmp_path / "run").best()
+    assert "stalled" in best.stopped.item()
+    assert 10 <= best.trials.item() <= 13
+
+
 def test_a_torn_record_loses_only_itself(sweep, tmp_path):
     def meddle(slot, kind, config):
         if len(farm.jobs("measure")) == 12 and not (tmp_path / "torn").exists():

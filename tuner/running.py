@@ -9,13 +9,14 @@ from tilefarm.errors import TilefarmError
 from tilefarm.results.store import FILE, Event, Store
 from tilefarm.tuner import plan, records
 from tilefarm.tuner.farm import Farm
+from tilefarm.tuner.history import History
 from tilefarm.tuner.progress import Progress
 from tilefarm.tuner.sweep_file import SweepFile
 from tilefarm.tuner.tuning import Tuning
 
 
 def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bool) -> None:
-    farm.patience = file.sweep.budget.wait
+    farm.patience, history = file.sweep.budget.wait, History(file)
     with contextlib.ExitStack() as stack:
 
         def opened() -> Store:
@@ -29,14 +30,14 @@ def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bo
             progress.note(note)
         for dispatch, target, reason in planned.skipped:
             progress.note(f"{dispatch} on {target} keeps IREE's kernel: {reason}")
-        tuning = Tuning(planned, store, farm, progress, trials)
+        tuning = Tuning(planned, store, farm, progress, trials, history)
         with watching(farm, store, progress) as cards:
             tuning.run()
             # A model of card that joined late gets its studies now, in what time is left.
             while time.monotonic() < tuning.deadline and cards - {d.card for d in planned.devices}:
                 planned, deadline = _plan(file, store, farm), tuning.deadline
                 cards &= {device.card for device in planned.devices}
-                tuning = Tuning(planned, store, farm, progress, trials)
+                tuning = Tuning(planned, store, farm, progress, trials, history)
                 tuning.deadline = deadline
                 tuning.run()
         given_up = [lane for lane in tuning.lanes if lane.abandoned]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from tilefarm.results.store import Trial
-from tilefarm.tuner import priority
 from tilefarm.tuner.search import Search
+from tilefarm.tuner.stopping import Gains
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Promise
 
@@ -20,7 +20,7 @@ class Standing:
         self.stopped = ""  # why no more are
         self.binaries: dict[str, Trial] = {}
         self.measuring: dict[str, Promise[None]] = {}
-        self._worth = ((0, 0), 0.0)
+        self.gains = Gains()
         for trial in stored:
             # A baseline that failed is tried again, for the whole study waits on it.
             if not trial.baseline or trial.status in ("ok", "untimed"):
@@ -28,6 +28,7 @@ class Standing:
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
+        self.gains.add(trial.adjusted_us)
         if trial.baseline and trial.status in ("ok", "untimed"):
             self.baseline = trial
         if trial.time_us is not None:
@@ -40,8 +41,5 @@ class Standing:
         return len(self.trials) + self.running
 
     def worth(self) -> float:
-        if (state := (len(self.trials), self.running)) != self._worth[0]:
-            times = [trial.adjusted_us for trial in self.trials]
-            launches = self.study.weight * self.study.launches
-            self._worth = state, priority.worth(times, self.running, launches, self.floor_us)
-        return self._worth[1]
+        launches = self.study.weight * self.study.launches
+        return self.gains.worth(self.running, launches, self.floor_us)

@@ -3,11 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from tilefarm.codegen.space import Config
 from tilefarm.results.store import Store, Trial
-from tilefarm.tuner import records
+from tilefarm.tuner import records, stopping
 from tilefarm.tuner.farm import Farm
+from tilefarm.tuner.history import History
 from tilefarm.tuner.lane import Lane
 from tilefarm.tuner.plan import Plan
 from tilefarm.tuner.progress import Progress
@@ -16,20 +18,27 @@ from tilefarm.tuner.standing import Standing
 from tilefarm.tuner.tasks import Task
 from tilefarm.tuner.trying import Trying
 
-DEFAULT_TRIALS = 60
-
 
 class Tuning:
     def __init__(
-        self, plan: Plan, store: Store, farm: Farm, progress: Progress, trials: int | None = None
+        self,
+        plan: Plan,
+        store: Store,
+        farm: Farm,
+        progress: Progress,
+        trials: int | None = None,
+        history: History | None = None,
     ) -> None:
         self.store, self.farm, self.progress, self.sweep = store, farm, progress, plan.file.sweep
         budget = self.sweep.budget
-        self.limit = trials or budget.trials or (None if budget.time else DEFAULT_TRIALS)
+        self.limit = stopping.limit(self.sweep, trials)
+        self.history = history or History(plan.file)
         self.timeboxed = budget.time is not None
         self.deadline = time.monotonic() + (budget.time or float("inf"))
         self.trying = Trying(store, budget.timeout)
         records.put_plan(store, plan)
+        for note in self.history.notes(store):
+            progress.note(note)
         cards = defaultdict(list)
         for study in plan.studies:
             cards[study.card].append(standing := Standing(study, store.trials(study.key)))
@@ -49,8 +58,14 @@ class Tuning:
         if not standing.baseline:
             return "its baseline failed"
         if self.limit is not None and standing.started >= self.limit:
-            return f"it has had its {self.limit} trials"
-        return standing.stopped or "the time is up" * (time.monotonic() > self.deadline)
+            return stopping.SPENT.format(self.limit)
+        budget = self.sweep.budget
+        if not standing.stopped and (
+            early := standing.gains.reason(budget.stall, budget.roofline, standing.floor_us)
+        ):
+            standing.stopped = early  # A late result does not start it again.
+            self.progress.note(f"{standing.study.title}: {early}")
+        return standing.stopped or stopping.TIME_UP * (time.monotonic() > self.deadline)
 
     def wants(self, standing: Standing) -> bool:
         return not self._over(standing)
@@ -58,9 +73,12 @@ class Tuning:
     def ask(self, standing: Standing) -> Config | None:
         study, settings = standing.study, self.sweep.search
         if standing.search is None:
-            standing.search = Search(study.space, standing.trials, settings.seed, settings.sampler)
+            sources = partial(self.history.sources, self.store, study.key)
+            standing.search = Search(
+                study.space, standing.trials, settings.seed, settings.sampler, sources
+            )
         if (config := standing.search.ask()) is None:
-            standing.stopped = "every config has been tried"
+            standing.stopped = stopping.EXHAUSTED
             if standing.started == 1:
                 self.progress.note(f"{study.title}: `space` has no other config that fits")
             return None
