@@ -15,7 +15,7 @@ from tilefarm.results.change import Change
 from tilefarm.results.store import Store, Study, Trial
 
 BASELINE, WINNER = "baseline", "winner"
-# Keys of a benchmarked trial's conditions: the rows that it stands for, each block's own conditions,
+# Keys of a benchmarked trial's conditions: the rows that it stands for, each block's conditions,
 # and, by `identity`, its time over that of each earlier kernel that was timed beside it.
 ROLES, BLOCKS, AGAINST = "roles", "blocks", "against"
 # A tuning run's times come from one moment. How far off that may be, on a CPU and on a GPU:

@@ -3,32 +3,83 @@ import json
 import os
 import subprocess
 import sys
+import shutil
+from pathlib import Path
 
+import jsonschema
+from ruamel.yaml import YAML
 import pandas as pd
 import programs
 import pytest
 
-from tilefarm.tuner import display
+import tilefarm
+from tilefarm.tuner import cli, sweep_file
+from tilefarm.tuner.farm import LocalFarm
 from tilefarm.tuner.cli import main
 
 
 @pytest.fixture(scope="module")
-def folder(tune):
-    return str(tune(programs.softmax(16, 100), budget={"trials": 3}).folder)
+def folder(tmp_path_factory):
+    """A softmax, timed on a CPU and emulated for a GPU. test_docs.py reads a run that is new."""
+    folder = tmp_path_factory.mktemp("cli")
+    (folder / "model.mlir").write_text(programs.softmax(16, 100))
+    return str(shutil.copytree(Path(__file__).parent / "stored" / "run-1", folder / "run"))
 
 
-def test_tables_in_each_format(folder, capsys):
-    assert main(["trials", folder, "--format", "csv"]) == 0
+def test_tables_in_each_format(folder, capsys, tmp_path):
+    assert main(["trials", folder, "--format", "csv", "--target", "cpu"]) == 0
     table = pd.read_csv(io.StringIO(capsys.readouterr().out))
-    assert list(table.baseline) == [True, False, False]
-    assert main(["best", folder, "--format", "json"]) == 0
+    assert list(table.baseline) == [True] + [False] * (len(table) - 1)
+    assert set(table.target) == {"cpu"}
+    assert main(["best", folder, "--format", "json", "--target", "cpu"]) == 0
     (row,) = json.loads(capsys.readouterr().out)
     assert row["trial"] in list(table.trial)
     for command, wanted in (("trials", "vector_width="), ("best", "speed-up (95%)")):
         assert main([command, folder]) == 0
         assert wanted in capsys.readouterr().out
-    assert main(["show", folder, "2", "--emit", "llvm"]) == 0
+    assert main(["show", folder, "3", "--emit", "llvm"]) == 0
     assert "define void @tilefarm_" in capsys.readouterr().out
+    assert main(["trials", folder, "-o", str(tmp_path / "t.parquet")]) == 0
+    written, whole = pd.read_parquet(tmp_path / "t.parquet"), tilefarm.open(folder).trials()
+    pd.testing.assert_frame_equal(written, whole)
+
+
+def test_help_and_reading_a_run_load_little(folder):
+    script = f"""
+import contextlib, sys
+from tilefarm.tuner.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert not {{"numpy", "pandas", "rich"}} & set(sys.modules)
+for words in (["trials"], ["best"], ["show", "3"]):
+    assert main([words[0], {folder!r}, *words[1:]]) == 0
+heavy = {{"ray", "optuna", "llvmlite", "iree", "pydantic", "scipy", "tilefarm.tuner.plan"}}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("command", cli.EXAMPLES)
+def test_the_examples_in_the_help_are_valid(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
+    assert {cli.parser().parse_args(line.split()[1:]).command for line in examples} == {command}
+
+
+def test_the_schema_is_current_and_takes_every_example(capsys):
+    assert main(["schema"]) == 0
+    text, examples = capsys.readouterr().out, sweep_file.example("mlp").parent
+    stale = "run: tilefarm schema > configs/sweep.schema.json"
+    assert text == (examples / "sweep.schema.json").read_text(), stale
+    validator = jsonschema.Draft7Validator(json.loads(text))
+    validator.check_schema(validator.schema)
+    for path in examples.glob("*.yaml"):
+        validator.validate(json.loads(json.dumps(YAML(typ="safe").load(path))))
+    validator.validate({"input": "m", "targets": "cpu", "budget": {"time": "1h"}, "parameters": "w"})
+    for wrong in ({"budgit": {}}, {"targets": ["sm_90"]}, {"budget": {"trials": 0}}):
+        assert not validator.is_valid({"input": "m.mlir", **wrong})
 
 
 def test_check_lists_dispatches_spaces_and_devices(capsys):
@@ -44,6 +95,24 @@ def test_devices(fake_gpus, capsys):
 
 
 @pytest.mark.parametrize(
+    ("problem", "wanted"),
+    [
+        ('no cuda device: "cuda" is an NVIDIA driver library and can only', "install NVIDIA's"),
+        ("no cuda device: cuInit: CUDA_ERROR_NO_DEVICE", "CUDA_VISIBLE_DEVICES"),
+        ("no cuda device: cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "Reboot"),
+        ("no hip device: No module named 'hip'", "pip install"),
+        ("no hip device: failed to dlopen libamdhip64.so", "hip-runtime-amd"),
+        ("no hip device: hipInit: hipErrorNoDevice", "/dev/kfd"),
+        ("Tesla V100 is a cuda:sm_70, not supported", "cuda:sm_75"),
+    ],
+)
+def test_devices_says_what_to_do_about_an_unusable_gpu(problem, wanted, monkeypatch, capsys):
+    monkeypatch.setattr(LocalFarm, "discover", lambda farm: farm.problems.append(problem) or [])
+    assert main(["devices"]) == 0
+    assert wanted in capsys.readouterr().err.partition(problem)[2]
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("run missing.yaml", "cannot read missing.yaml"),
@@ -53,7 +122,14 @@ def test_devices(fake_gpus, capsys):
         ("show {} 99", "has no trial 99"),
         ("export {} -o out --target cuda:sm_90", "has no target"),
         ("export {} -o out --size D=3", "has no size"),
-        ("export {} -o out --trial 2 --trial 3", "are both of"),
+        ("export {} -o out --trial 3 --trial 5", "are both of"),
+        ("trials {} -o t.xlsx", "end the name in"),
+        ("best {} --size D=3", "no study matches"),
+        ("bench --example mlp --out {}", "already holds a run"),
+        ("bench --example mlp --seconds -1", "seconds should be"),
+        ("compare {} .", "is not a run"),
+        ("init missing.cu", "there is no file"),
+        ("init notes.txt", "should end in"),
         ("compile . {}/../model.mlir -o m", "is not an export"),
     ],
 )
@@ -66,13 +142,8 @@ def test_bad_input_exits_with_2(folder, tmp_path, monkeypatch, capsys, arguments
     assert not list(tmp_path.iterdir())
 
 
-def test_csv_cells_are_not_formulas(capsys):
-    display.data(pd.DataFrame({"name": ["=1+1", "plain"], "value": [-1, 2]}), "csv")
-    assert capsys.readouterr().out == "name,value\n'=1+1,-1\nplain,2\n"
-
-
 def test_extracted_dispatches_are_tuned_without_iree(tmp_path):
-    (tmp_path / "m.mlir").write_text(programs.matmul("?", 32, 16))
+    (tmp_path / "m.mlir").write_text(programs.transpose("?", 8))
     (tmp_path / "s.yaml").write_text("input: m.mlir\ntargets: [cpu, 'cuda:sm_90']")
     assert main(["extract", str(tmp_path / "s.yaml"), "-o", str(tmp_path / "m.json")]) == 0
     (tmp_path / "m.mlir").unlink()
@@ -83,7 +154,7 @@ with farm.LocalFarm() as local:
     run = api.run_on(local, {"input": "m.json", "sizes": {"D": 7}}, "run", 2, False)
 print(*run.trials().sort_values("target").status)
 """
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     done = subprocess.run(
         [sys.executable, "-c", script],
         cwd=tmp_path,

@@ -57,7 +57,7 @@ def _percent(text: str) -> float:
     return value / 100
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tilefarm",
         description="Finds the fastest correct kernel for each dispatch of an IREE program,\n"
@@ -168,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     try:
         from tilefarm.tuner import commands
 
