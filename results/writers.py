@@ -13,7 +13,7 @@ from tilefarm.results.store import Study, Trial
 
 # The first ending that a file's name has gives its format.
 ENDINGS = {".t4.json": "t4", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
-_FORMULA = r"^(?=[\t\r]|\s*[=+\-@])"  # A spreadsheet runs a cell that starts like this.
+_FORMULA = r"^(?=\t|\s*[=+\-@])"  # A spreadsheet runs a cell that starts like this.
 # For each status: T4's word for it, and what Kernel Tuner writes in place of a time.
 _FAILURES = {
     "invalid": ("constraints", "InvalidConfig"),
@@ -35,13 +35,18 @@ def encode(table: pd.DataFrame, form: str) -> bytes:
     if form == "json":
         return f"{table.to_json(orient='records', date_format='iso', indent=2)}\n".encode()
     if form == "csv":
-        header = list(table.columns.str.replace(_FORMULA, "'", regex=True))
-        return table.replace(_FORMULA, "'", regex=True).to_csv(index=False, header=header).encode()
+        header = list(_inert(pd.DataFrame(table.columns))[0])
+        return _inert(table).to_csv(index=False, header=header).encode()
     if form == "parquet":
         # A Parquet column has one type, and a parameter may take both numbers and words.
         mixed = [name for name, kind in table.dtypes.items() if kind == "object"]
         return table.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False)
     raise InputError(f"the format should be one of {', '.join(ENDINGS.values())}, not {form!r}")
+
+
+def _inert(table: pd.DataFrame) -> pd.DataFrame:
+    # Python does not quote a lone carriage return, so what follows one would start a row.
+    return table.replace(r"\r\n?", "\n", regex=True).replace(_FORMULA, "'", regex=True)
 
 
 def t4(studies: Sequence[Study], trials: Sequence[Trial]) -> bytes:

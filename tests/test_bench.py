@@ -59,7 +59,11 @@ def test_a_run_is_timed_again_from_its_files_as_they_are_now(first):
     assert len(second.trials()) == 3
     found = tilefarm.compare(first, second)
     rows = found.table.set_index("kernel")
-    assert list(rows.verdict[["baseline", "WORK=1", "WRONG=1"]]) == ["slower", "slower", "undecided"]
+    assert list(rows.verdict[["baseline", "WORK=1", "WRONG=1"]]) == [
+        "slower",
+        "slower",
+        "undecided",
+    ]
     assert rows.note["baseline"] == "timed side by side"
     assert found.regressed
 

@@ -1,21 +1,21 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
-import shutil
 from pathlib import Path
 
 import jsonschema
-from ruamel.yaml import YAML
 import pandas as pd
 import programs
 import pytest
+from ruamel.yaml import YAML
 
 import tilefarm
 from tilefarm.tuner import cli, sweep_file
-from tilefarm.tuner.farm import LocalFarm
 from tilefarm.tuner.cli import main
+from tilefarm.tuner.farm import LocalFarm
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,9 @@ def test_the_schema_is_current_and_takes_every_example(capsys):
     validator.check_schema(validator.schema)
     for path in examples.glob("*.yaml"):
         validator.validate(json.loads(json.dumps(YAML(typ="safe").load(path))))
-    validator.validate({"input": "m", "targets": "cpu", "budget": {"time": "1h"}, "parameters": "w"})
+    validator.validate(
+        {"input": "m", "targets": "cpu", "budget": {"time": "1h"}, "parameters": "w"}
+    )
     for wrong in ({"budgit": {}}, {"targets": ["sm_90"]}, {"budget": {"trials": 0}}):
         assert not validator.is_valid({"input": "m.mlir", **wrong})
 

@@ -67,7 +67,9 @@ def test_each_row_gets_a_verdict_and_a_regression_exits_with_1(stored, capsys):
     out, err = capsys.readouterr()
     verdicts = {row["dispatch"]: row["verdict"] for row in json.loads(out)}
     unsure = dict.fromkeys(["gone", "new", "mended"], "undecided")
-    assert verdicts == {"same": "same", "slow": "slower", "fast": "faster", "bad": "broken"} | unsure
+    assert (
+        verdicts == {"same": "same", "slow": "slower", "fast": "faster", "bad": "broken"} | unsure
+    )
     assert "driver: 1, and then 2" in err
     assert "2 of 7" in err
 

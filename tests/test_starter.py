@@ -22,13 +22,21 @@ def test_a_kernels_arguments_come_from_its_signature(tmp_path, name, encoding):
     kernel = sweep_file.load(starter.write(tmp_path / name)).sweep.kernel
     assert (kernel.source, kernel.name, bool(kernel.workgroup_size)) == (name, "k", name != "k.c")
     found = [(each.name, each.shape is not None, each.access) for each in kernel.arguments]
-    assert found == [("n", False, "in"), ("a", False, "in"), ("x", True, "in"), ("y", True, "inout")]
+    assert found == [
+        ("n", False, "in"),
+        ("a", False, "in"),
+        ("x", True, "in"),
+        ("y", True, "inout"),
+    ]
     assert (kernel.arguments[3].dtype == kernel.arguments[2].dtype) == (name == "k.ll")
 
 
 def test_ptx_and_macros():
     (found,) = signature.signatures(".visible .entry k(.param .u32 n, .param .u64 x) {}", ".ptx")
-    assert [(each.dtype, each.array) for each in found.arguments] == [("int32", False), (None, True)]
+    assert [(each.dtype, each.array) for each in found.arguments] == [
+        ("int32", False),
+        (None, True),
+    ]
     text = "#ifndef A\n#define A 4\n#endif\n#if !defined(B)\n# define B 0\n#endif\n#define C 1"
     assert signature.macros(text) == {"A": 4, "B": 0}
 

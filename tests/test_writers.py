@@ -20,7 +20,7 @@ def test_csv_cells_and_headers_are_not_formulas():
     table = pd.DataFrame({"=name": cells, "value": -1, "mixed": [1, *cells[:-1]]})
     header, *rows = csv.reader(io.StringIO(writers.encode(table, "csv").decode(), newline=""))
     assert header == ["'=name", "value", "mixed"]
-    wanted = ["'" + cell for cell in cells[:6]] + cells[6:]
+    wanted = ["'" + cell for cell in cells[:6]] + [c.replace("\r", "\n") for c in cells[6:]]
     assert [row[0] for row in rows] == wanted
     assert [row[2] for row in rows] == ["1", *wanted[:-1]]
     assert {row[1] for row in rows} == {"-1"}

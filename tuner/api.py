@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tilefarm.codegen import codec, generators, program
 from tilefarm.codegen.iree import tools
 from tilefarm.errors import InputError
-from tilefarm.tuner import benchmarking, lineup, plan, running, search, sweep_file
+from tilefarm.tuner import benchmarking, lineup, plan, replay, running, search, sweep_file
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.ray_farm import RayFarm, farm_for_short_work
 from tilefarm.tuner.runs import Run as Run
@@ -45,9 +45,12 @@ def run_on(
 ) -> Run:
     if trials is not None and trials < 1:
         raise InputError(f"the number of trials should be at least 1, not {trials}")
-    file = _load(sweep)
+    file = load(sweep)
     folder = Path("runs", file.name) if out is None else Path(out)
-    running.run(file, folder, farm, trials, progress)
+    if file.sweep.recorded:
+        replay.run(file, folder, trials, progress)
+    else:
+        running.run(file, folder, farm, trials, progress)
     return Run(folder)
 
 
@@ -75,7 +78,7 @@ def bench(
         if not isinstance(sweep, Mapping) and Path(sweep).is_dir():
             name, chosen = Path(sweep).resolve().name, lineup.of_run(Path(sweep), farm)
         else:
-            file = _load(sweep)
+            file = _with_kernels(load(sweep))
             name, chosen = file.name, lineup.of_sweep(file, farm)
         if against is not None:
             lineup.add_earlier(chosen, Path(against))
@@ -86,7 +89,7 @@ def bench(
     return Run(folder)
 
 
-def _load(sweep: SweepSource) -> sweep_file.SweepFile:
+def load(sweep: SweepSource) -> sweep_file.SweepFile:
     file = sweep_file.load(sweep)
     try:
         search.sampler_for(file.sweep.search.sampler, 0)
@@ -96,7 +99,13 @@ def _load(sweep: SweepSource) -> sweep_file.SweepFile:
 
 
 def make_plan(sweep: SweepSource, farm: Farm) -> plan.Plan:
-    return plan.make(_load(sweep), farm)
+    return plan.make(_with_kernels(load(sweep)), farm)
+
+
+def _with_kernels(file: sweep_file.SweepFile) -> sweep_file.SweepFile:
+    if file.sweep.recorded:
+        raise file.error(("recorded",), "a recorded space has times, but no kernels")
+    return file
 
 
 def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> None:

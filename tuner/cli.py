@@ -35,6 +35,7 @@ EXAMPLES = {
     "compare": ["runs/before runs/after", "runs/before runs/after --threshold 10% --format csv"],
     "extract": ["sweep.yaml -o dispatches.json"],
     "devices": ["", "--address head:6379"],
+    "schema": [""],
     "trials": ["runs/mlp", "runs/mlp --format csv", "runs/saxpy -o saxpy.t4.json"],
     "best": ["runs/mlp", "runs/mlp --format json", "runs/mlp -o best.parquet"],
     "show": ["runs/mlp 7", "runs/mlp 7 --emit llvm"],
@@ -164,6 +165,7 @@ def parser() -> argparse.ArgumentParser:
     extract.add_argument("-o", "--out", required=True, metavar="FILE.json")
 
     command("devices", "list the devices, and say why a GPU cannot be used", "address")
+    command("schema", "print the JSON Schema of sweep files, for an editor")
     return parser
 
 

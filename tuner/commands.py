@@ -55,12 +55,19 @@ def init(arguments: Namespace) -> None:
     _next("check", written)
 
 
+def schema(arguments: Namespace) -> None:
+    from tilefarm.tuner import sweep_schema
+
+    print(sweep_schema.text())
+
+
 def run(arguments: Namespace) -> None:
     done = tilefarm.run(
         _sweep(arguments), arguments.out, address=arguments.address, trials=arguments.trials
     )
-    display.best(done.best())
-    _next("export", done.folder, "-o", "tuned")
+    display.best(table := done.best())
+    if not table["replayed"].any():
+        _next("export", done.folder, "-o", "tuned")
 
 
 def bench(arguments: Namespace) -> None:
@@ -87,11 +94,18 @@ def compare(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    from tilefarm.tuner import api, ranking
+    from tilefarm.tuner import api, history, plan, ranking, replay
     from tilefarm.tuner.ray_farm import farm_for_short_work
 
+    file = api.load(_sweep(arguments))
+    if file.sweep.recorded:
+        print(*replay.describe(file), sep="\n")
+        return
+    history.History(file)
     with farm_for_short_work(arguments.address) as farm:
-        planned = api.make_plan(_sweep(arguments), farm)
+        planned = plan.make(file, farm)
+        for refusal in farm.refused:
+            _say(refusal)
         display.plan(planned)
         for found in ranking.rank(planned, farm):
             display.ranking(found)

@@ -21,8 +21,6 @@ from tilefarm.tuner.study import Study
 from tilefarm.tuner.sweep import Sweep
 from tilefarm.tuner.sweep_file import SweepFile, suggest
 
-REPLAYED = "a recorded space has no kernels to time"
-
 
 @dataclass(frozen=True)
 class Lineup:
@@ -37,8 +35,6 @@ def _baselines(planned: plan.Plan) -> Lineup:
 
 def of_sweep(file: SweepFile, farm: Farm) -> Lineup:
     """A listed config is timed in every study that allows it."""
-    if file.sweep.recorded:
-        raise file.error(("recorded",), REPLAYED)
     lineup = _baselines(plan.make(file, farm))
     studies = lineup.plan.studies
     for position, given in enumerate(file.sweep.configs):
@@ -128,8 +124,7 @@ def _counterparts(planned: plan.Plan, store: Store) -> Iterator[tuple[Study, str
 
 def _sweep_of(store: Store, spare: Path) -> SweepFile:
     """A program that is no longer on disk is written to `spare`, from the run's own copy."""
-    if any(study.replayed for study in store.studies()):
-        raise InputError(f"{store.folder}: {REPLAYED}")
+    records.refuse_replayed(store)
     if not store.fact("sweep"):
         raise InputError(f"{store.folder} holds no sweep yet")
     usual = Sweep.model_construct().model_dump()

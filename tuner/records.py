@@ -70,8 +70,14 @@ def contests(store: Store) -> "dict[str, Contest]":
     return {key: codec.loads(Contest, text) for key, text in store.fact("flag_sets", {}).items()}
 
 
+def refuse_replayed(store: Store) -> None:
+    if any(study.replayed for study in store.studies()):
+        raise InputError(f"{store.folder} replays a recorded space: it has times, but no kernels")
+
+
 def kernel(store: Store, trial: rows.Trial) -> Kernel:
     if trial.kernel is None:
+        refuse_replayed(store)
         raise InputError(f"trial {trial.trial} has no kernel: {trial.status}: {trial.message}")
     return codec.loads(Kernel, store.blob(trial.kernel))
 

@@ -136,11 +136,12 @@ class Run:
         from tilefarm.codegen.iree import tools
 
         tools.tool("iree-compile")
-        from tilefarm.tuner import export
+        from tilefarm.tuner import export, records
         from tilefarm.tuner.ray_farm import farm_for_short_work
 
         selection = export.Selection(target, card, size, [int(trial) for trial in trials])
         with self._store() as store, farm_for_short_work(address) as farm:
+            records.refuse_replayed(store)
             return export.export(store, Path(out), selection, farm)
 
 
