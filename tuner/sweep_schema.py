@@ -1,4 +1,4 @@
-"""The JSON Schema of a sweep file, for editors: the model's own, plus the short forms it accepts."""
+"""The JSON Schema of a sweep file, for editors: the model's own, and the short forms it accepts."""
 
 import json
 from typing import Any
@@ -23,7 +23,7 @@ class _AsTyped(GenerateJsonSchema):
         full = super().function_before_schema(schema)
         if "anyOf" in full:
             return full
-        return {"anyOf": [full, full["items"] if "items" in full else {"type": "string"}]}
+        return {"anyOf": [full, full.get("items", {"type": "string"})]}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilefarm.codegen.llvm import backend
-from tilefarm.workers import child, jobs, stopwatch, vitals
+from tilefarm.workers import child, jobs, timing, vitals
 from tilefarm.workers.device import DeviceInfo
 from tilefarm.workers.jobs import Outcome
 
@@ -72,15 +72,15 @@ def block(
         until = time.monotonic() + wait
         while time.monotonic() < until and measure(info=info).status == "ok":
             pass
-    else:
-        time.sleep(wait)
-        # Which cache sets a buffer falls in is luck, so each block draws new pages.
-        jobs.connect.cache_clear()
+        return vitals.observed(measure, info)
+    time.sleep(wait)
+    # Which cache sets a buffer falls in is luck, so each block draws new pages.
+    jobs.connect.cache_clear()
     _reference()
     paces: list[float] = []
-    with stopwatch.followed_by(lambda: paces.append(_pace_us())):
+    with timing.screening_followed_by(lambda: paces.append(_pace_us())):
         outcome: Outcome = vitals.observed(measure, info)
-    if not paces or not outcome.samples_us:
+    if not outcome.samples_us:
         return outcome
     around = [round(math.sqrt(a * b), 3) for a, b in itertools.pairwise([paces[0], *paces])]
     paced = {"paces_us": around[-len(outcome.samples_us) :]}

@@ -1,8 +1,9 @@
 """How many samples to take, and what they show. Nothing here knows a device."""
 
+import contextlib
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 # Takes a number of launches, and gives the microseconds per launch.
@@ -15,6 +16,8 @@ HOPELESS = {1: 5.0, 3: 1.5}
 FINAL_US, FINAL_ROUNDS = 1_500_000, range(16, 201)
 CONFIDENCE = 0.95
 MARGIN = 1.01  # A smaller gain is not worth replacing IREE's kernel for.
+
+_followers: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,32 @@ def _within(limits: range, wish: float) -> int:
     return max(limits[0], min(limits[-1], int(wish)))
 
 
+@contextlib.contextmanager
+def screening_followed_by(call: Callable[[], None]) -> Iterator[None]:
+    """Within this, `call` runs just after each sample that `screen` takes."""
+    _followers.append(call)
+    try:
+        yield
+    finally:
+        _followers.remove(call)
+
+
 def screen(timer: Timer, most_launches: int, best_us: float | None) -> tuple[list[float], bool]:
     """A quick timing of a kernel that has run before: the samples, and whether it stopped early."""
-    once = timer(1)
+
+    def sample(launches: int) -> float:
+        taken = timer(launches)
+        for follow in _followers:
+            follow()
+        return taken
+
+    once = sample(1)
     launches = _launches(once, most_launches)
-    samples = [once if launches == 1 else timer(launches)]
+    samples = [once if launches == 1 else sample(launches)]
     while len(samples) < _within(SCREEN_SAMPLES, SCREEN_US / max(min(samples) * launches, 1)):
         if best_us and min(samples) > best_us * HOPELESS.get(len(samples), math.inf):
             return samples, True
-        samples.append(timer(launches))
+        samples.append(sample(launches))
     return samples, False
 
 
