@@ -24,7 +24,7 @@ class Kind(NamedTuple):
 
 SCALE = Kind(WEIGHT_PRIOR[0], 0.4)
 SWITCH = Kind(-1.1, 0.4)  # It has two values, which are always far apart.
-ADVICE = Kind(-3.0, 2.0)  # Another search's score acts mostly in proportion, or not at all.
+ADVICE = Kind(-4.5, 5.0)  # Another search's score acts mostly in proportion, or not at all.
 
 
 def _inverse_factor(covariance: Array) -> Array:
