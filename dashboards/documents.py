@@ -74,8 +74,9 @@ def study(trials: Columns, key: str) -> Document:
 
 def trial(store: Store, found: Trial, code: dict[str, str]) -> Document:
     final = store.final(found.study)
-    baseline = store.baseline(found.study) if final else None
     rounds = final.samples_us if final else {}
+    # Finding the baseline reads the whole study, so it is done for the few finalists alone.
+    baseline = store.baseline(found.study) if str(found.trial) in rounds else None
     return vars(found) | {
         "message": _cut(found.message),
         "metrics": {name: outcomes.finite(value) for name, value in found.metrics.items()},
