@@ -1,11 +1,13 @@
 """From a sweep over a user's own kernel to its studies: one for each size and card."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from tilefarm.codegen import source
+from tilefarm.codegen.grid import Grid
 from tilefarm.codegen.llvm.amdgpu import PRELOADING_CHIPS
 from tilefarm.codegen.source import formula, llvm_ir
 from tilefarm.codegen.source.recipe import Recipe, Unit
@@ -15,7 +17,7 @@ from tilefarm.tuner import graph_plan, kernel_arguments, kernel_recipe, kernel_s
 from tilefarm.tuner.farm import Farm, Job
 from tilefarm.tuner.kernel_arguments import Setup, evaluate, known, setups_of
 from tilefarm.tuner.kernel_recipe import Own
-from tilefarm.tuner.kernel_study import TIMES, KernelStudy
+from tilefarm.tuner.kernel_study import TIMES, KernelStudy, Origin
 from tilefarm.tuner.study import EMULATOR
 from tilefarm.tuner.sweep_file import SweepFile
 from tilefarm.workers.arguments import CHECKED, KernelProblem
@@ -149,13 +151,23 @@ def _study(file: SweepFile, own: Own, setup: Setup, target: Target, card: str) -
         sizes=[setup.size.label],
         weight=setup.size.weight,
         baseline_config={} if own.rival else config,
-        recipe=recipe,
+        made_from=Origin(recipe, setup.names, own.rival),
         compiler="",
-        names=setup.names,
         formulas=sweep.metrics,
         work=(work[0], work[1]),
-        rival=own.rival,
     )
+
+
+def describe(space: Grid) -> list[str]:
+    """What `check` says of a space."""
+    count, exact = space.count()
+    left = f"{count:,}" if exact else f"about {count:.2g}, by sampling"
+    lines = [f"{space.points:,} configs; the constraints leave {left}"]
+    for name, values in space.values().items():
+        words = [json.dumps(value, ensure_ascii=False) for value in values]
+        shown = words if len(words) <= 12 else [*words[:5], f"... {len(words) - 6} more", words[-1]]
+        lines.append(f"  {name}: [{', '.join(shown)}]")
+    return lines
 
 
 def _offers_preloading(own: Own) -> bool:

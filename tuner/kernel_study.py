@@ -19,15 +19,25 @@ from tilefarm.workers.arguments import KernelProblem
 TIMES = {"time_us": 1, "time_ms": 1e-3, "time_s": 1e-6}  # what a metric may use
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a study's kernels are made from."""
+
+    recipe: Recipe
+    names: dict[str, float]  # the sizes and the scalar arguments
+    rival: Recipe | None = None  # the baseline, if it is another source
+
+    def recipe_for(self, config: Config) -> Recipe:
+        return self.rival if self.rival and not config else self.recipe
+
+
 @dataclass(kw_only=True, eq=False)
 class KernelStudy(Study):
     problem: KernelProblem
-    recipe: Recipe
+    made_from: Origin
     compiler: str  # its version
-    names: dict[str, float]  # the sizes and the scalar arguments
     formulas: Mapping[str, str] = field(default_factory=dict)  # of the metrics
     work: tuple[float, float] = (0, 0)  # bytes and operations
-    rival: Recipe | None = None  # the baseline, if it is another source
 
     @cached_property
     def key(self) -> str:
@@ -37,15 +47,12 @@ class KernelStudy(Study):
         ]
         problem = replace(self.problem, arguments=tuple(digested))
         # The baseline is what every other trial is held against, so it belongs to the study.
-        baseline = [self.rival, key_of(self.baseline_config)]
-        versions = [tilefarm.__version__, self.compiler]
-        return codec.fingerprint(
-            [problem, self.recipe, baseline, self.target.name, self.card, versions]
-        )
+        posed = [problem, self.made_from, key_of(self.baseline_config), self.target.name, self.card]
+        return codec.fingerprint([posed, tilefarm.__version__, self.compiler])
 
     @property
-    def origin(self) -> Recipe:
-        return self.recipe
+    def origin(self) -> Origin:
+        return self.made_from
 
     @property
     def needs_oracle(self) -> bool:
@@ -54,22 +61,24 @@ class KernelStudy(Study):
     def generator(self, config: Config) -> str:
         return source.NAME
 
-    def _recipe(self, config: Config) -> Recipe:
-        return self.rival if self.rival and not config else self.recipe
-
     def builder(self, config: Config) -> Callable[[], Kernel]:
-        return partial(source.build, self._recipe(config), self.target, config, self.names)
+        recipe, names = self.made_from.recipe_for(config), self.made_from.names
+        return partial(source.build, recipe, self.target, config, names)
+
+    @cached_property
+    def _content(self) -> str:
+        return codec.fingerprint([self.made_from, self.target, self.compiler])
 
     def built_from(self, config: Config) -> str:
-        built = [self._recipe(config), self.target, self.compiler, self.names]
-        return codec.fingerprint([built, key_of(config)])
+        return codec.fingerprint([self._content, key_of(config)])
 
     def demand(self) -> tuple[float, float, str]:
         return *self.work, "vector"
 
     def metrics(self, config: Config, time_us: float) -> dict[str, float]:
         """A metric that has no value for this config is left out."""
-        names = {**self.names, **config, **{name: time_us * n for name, n in TIMES.items()}}
+        times = {name: time_us * unit for name, unit in TIMES.items()}
+        names = {**self.made_from.names, **config, **times}
         found = {}
         for name, text in self.formulas.items():
             try:
