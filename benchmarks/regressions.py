@@ -1,6 +1,6 @@
 """How often `tilefarm compare` cries wolf, and how often it catches 15% more work.
 
-python benchmarks/regressions.py [--runs 12] [--against] [--out DIR]
+python benchmarks/regressions.py [--runs 13] [--kinds 0 1 2 3] [--against] [--out DIR]
 
 Runs of the plain kernels and of the slowed ones take turns, and every pair of runs is compared.
 With --against, each run times the kernels of the first beside its own, and is compared with it.
@@ -15,17 +15,18 @@ import pandas as pd
 
 import tilefarm
 
-KINDS = ["saxpy, 0.8 MB", "matmul", "expf", "dependent chain", "saxpy, 8 MB"]
+KINDS = ["saxpy, 0.8 MB", "matmul", "expf", "dependent chain", "sums, 6 MB"]
 
 
 def sweep(percent: int, kinds: list[int]) -> dict[str, object]:
     """A size for each kind of kernel gives each a study, and a row, of its own."""
-    array = {"dtype": "float32", "shape": ["1000000 if KIND == 4 else 100000"]}
+    x = {"name": "x", "shape": ["1500000 if KIND == 4 else 100000"]}
+    y = {"name": "y", "shape": ["100000 if KIND == 0 else 30000 if KIND == 1 else 1024"]}
     kernel = {
         "source": Path(__file__).with_suffix(".c"),
         "name": "work",
         "options": [f"-DPERCENT={percent}", "-DKIND=${KIND}"],
-        "arguments": [{"name": "x", **array}, {"name": "y", **array, "access": "inout"}],
+        "arguments": [{**x, "dtype": "float32"}, {**y, "dtype": "float32", "access": "inout"}],
     }
     return {"kernel": kernel, "sizes": [{"KIND": kind} for kind in kinds], "targets": ["cpu"]}
 
@@ -60,8 +61,8 @@ def main(out: Path, runs: int, kinds: list[int], against: bool, seconds: float |
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=12, help="of each of the two sweeps")
-    parser.add_argument("--kinds", type=int, nargs="+", default=list(range(len(KINDS))))
+    parser.add_argument("--runs", type=int, default=13, help="of each of the two sweeps")
+    parser.add_argument("--kinds", type=int, nargs="+", default=[0, 1, 2, 3], help=str(KINDS))
     parser.add_argument("--against", action="store_true")
     parser.add_argument("--seconds", type=float, help="for each run (default: bench's own)")
     parser.add_argument("--out", type=Path, help="keep the runs here, and use those that are there")
