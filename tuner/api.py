@@ -112,6 +112,8 @@ def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> 
     """Write the dispatches and IREE's kernels for them, as an `input` that needs no IREE."""
     with farm_for_short_work(address) as farm:
         planned = make_plan(sweep, farm)
+    if not planned.subject:
+        raise InputError("only a program has dispatches to extract")
     programs = []
     with LocalFarm() as local:
         for each in {p.flags: p for p in planned.programs.values()}.values():

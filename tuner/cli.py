@@ -41,7 +41,11 @@ EXAMPLES = {
     "show": ["runs/mlp 7", "runs/mlp 7 --emit llvm"],
     "report": ["runs/mlp -o mlp.html", "runs/after -o change.html --against runs/before"],
     "dashboard": ["runs/mlp", "runs/mlp --optuna --port 8080"],
-    "export": ["runs/mlp -o tuned", "runs/linear -o tuned --target cuda:sm_90 --size D=1"],
+    "export": [
+        "runs/mlp -o tuned",
+        "runs/linear -o tuned --target cuda:sm_90 --size D=1",
+        "runs/saxpy -o winners.h --format header",
+    ],
     "compile": ["tuned/cpu model.mlir -o model.vmfb"],
     "verify": ["tuned", "tuned --input moved/model.mlir"],
 }
@@ -142,9 +146,15 @@ def parser() -> argparse.ArgumentParser:
     view.add_argument("--against", metavar="DIR", help=against)
     view.add_argument("--optuna", action="store_true", help="open the studies in optuna-dashboard")
 
-    export = command("export", "write a run's winners for IREE, and prove them", "run", "address")
+    export = command(
+        "export", "write a run's winners for IREE, or as JSON or a C header", "run", "address"
+    )
     export.add_argument("-o", "--out", required=True, metavar="OUT")
-    export.add_argument("--format", choices=["iree"], default="iree")
+    export.add_argument(
+        "--format",
+        choices=["iree", "json", "header"],
+        help="default: iree for a program, json for your own kernel",
+    )
     export.add_argument("--target", help="only this target")
     export.add_argument("--card", help="this card's winners, where a target has several cards")
     export.add_argument("--size", help="this size's winners, as in D=16")

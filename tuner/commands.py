@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
+
 import tilefarm
 from tilefarm.errors import InputError, TilefarmError
 from tilefarm.results import writers
@@ -47,6 +49,12 @@ def _emit(arguments: Namespace, encode: Callable[[str], bytes], show: Callable[[
         print(encode(form).decode(), end="")
 
 
+def _show_best(found: runs.Run, table: pd.DataFrame) -> None:
+    """A generator's configs are too long for the table. A user's own are what they came for."""
+    winners = [] if found.is_program else list(table["trial"].dropna())
+    display.best(table, {trial: found.config(trial) for trial in winners})
+
+
 def init(arguments: Namespace) -> None:
     from tilefarm.tuner import starter
 
@@ -65,9 +73,9 @@ def run(arguments: Namespace) -> None:
     done = tilefarm.run(
         _sweep(arguments), arguments.out, address=arguments.address, trials=arguments.trials
     )
-    display.best(table := done.best())
+    _show_best(done, table := done.best())
     if not table["replayed"].any():
-        _next("export", done.folder, "-o", "tuned")
+        _next("export", done.folder, "-o", "tuned" if done.is_program else "winners.json")
 
 
 def bench(arguments: Namespace) -> None:
@@ -107,7 +115,7 @@ def check(arguments: Namespace) -> None:
         for refusal in farm.refused:
             _say(refusal)
         display.plan(planned)
-        for found in ranking.rank(planned, farm):
+        for found in ranking.rank(planned, farm) if planned.subject else ():
             display.ranking(found)
 
 
@@ -130,10 +138,11 @@ def devices(arguments: Namespace) -> None:
 def _table(arguments: Namespace, name: runs.Table) -> None:
     found = runs.open(arguments.run)
     study = {part: getattr(arguments, part) for part in ("dispatch", "size", "target", "card")}
+    show = display.trials if name == "trials" else partial(_show_best, found)
     _emit(
         arguments,
         lambda form: found.encode(name, form, **study),
-        lambda: getattr(display, name)(found.select(name, **study)),
+        lambda: show(found.select(name, **study)),
     )
 
 
@@ -175,7 +184,11 @@ def export(arguments: Namespace) -> None:
         size=arguments.size,
         trials=arguments.trial,
         address=arguments.address,
+        format=arguments.format,
     )
+    if isinstance(exports, Path):
+        print(exports)
+        return
     for exported in exports:
         display.exported(exported)
 

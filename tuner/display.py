@@ -1,6 +1,6 @@
 """Results as text on standard output."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from tilefarm.results import writers
+from tilefarm.results.comparison import Comparison, label
 from tilefarm.tuner.progress import duration
 from tilefarm.workers.timing import Ratio
 
 if TYPE_CHECKING:
-    from tilefarm.results.comparison import Comparison
     from tilefarm.tuner.export import Exported
     from tilefarm.tuner.plan import Plan
     from tilefarm.tuner.ranking import Ranking
@@ -50,7 +50,9 @@ def data(table: pd.DataFrame, form: str) -> None:
     print(writers.encode(table, form).decode(), end="")
 
 
-def best(table: pd.DataFrame) -> None:
+def best(table: pd.DataFrame, configs: Mapping[int, Mapping[str, object]] = {}) -> None:
+    """`configs` are the winners', by trial, if they are to be shown."""
+
     def line(row: Any) -> list[object]:
         gain = Ratio(row["speedup"], row["speedup_low"], row["speedup_high"])
         times = [_time(row["baseline_us"]), _time(row["time_us"])]
@@ -64,6 +66,7 @@ def best(table: pd.DataFrame) -> None:
             shown,
             "" if pd.isna(row["roofline"]) else f"{row['roofline']:.0%}",
             row["verdict"],
+            *([label(configs.get(row["trial"], {}))] if configs else []),
         ]
 
     header = [
@@ -76,6 +79,7 @@ def best(table: pd.DataFrame) -> None:
         "speed-up (95%)",
         "roofline",
         "verdict",
+        *["config"] * bool(configs),
     ]
     for card, rows in table.groupby("card", sort=False):
         print(f"\n{card}" + ": replayed, not measured" * bool(rows["replayed"].any()))
@@ -98,21 +102,22 @@ def trials(table: pd.DataFrame, more: Sequence[str] = ()) -> None:
         time = _time(row["time_us"])
         return [*(row[name] for name in plain), time, *figures, config.strip(), row["message"]]
 
-    plain, more = ["trial", "dispatch", "size", "target", "status"], [*more, *_metrics(table)]
+    plain, more = ["trial", "dispatch", "size", "target", "status"], [*more, *_extras(table)]
     time = "time (replayed)" if table["replayed"].any() else "time"
     names = (name.removeprefix("metric_") for name in more)
     _table([*plain, time, *names, "config", "message"], map(line, _rows(table)))
 
 
-def _metrics(table: pd.DataFrame) -> list[str]:
-    return [name for name in table.columns if name.startswith("metric_")]
+def _extras(table: pd.DataFrame) -> list[str]:
+    preloading = ["registers", "preload_length"] if "preload_length" in table else []
+    return [name for name in table.columns if name.startswith("metric_")] + preloading
 
 
 def _figure(name: str, value: Any) -> str:
     return "" if pd.isna(value) else format(value, ".1%" if name == "noise" else ".5g")
 
 
-def comparison(found: "Comparison") -> None:
+def comparison(found: Comparison) -> None:
     def line(row: Any) -> list[object]:
         ratio, low, high = (row[name] - 1 for name in ("ratio", "ratio_low", "ratio_high"))
         change = "" if pd.isna(ratio) else f"{ratio:+.1%} ({low:+.1%} to {high:+.1%})"
@@ -135,12 +140,19 @@ def devices(found: "Sequence[DeviceInfo]") -> None:
 
 
 def plan(planned: "Plan") -> None:
+    from tilefarm.codegen.grid import Grid
+    from tilefarm.codegen.space import Space
+    from tilefarm.tuner.kernel_plan import describe
     from tilefarm.tuner.plan import DispatchStudy
 
     for note in planned.notes:
         print(note)
     devices(planned.devices)
     for study in planned.studies:
+        if isinstance(study.space, Grid):
+            print(f"\n{study.title} ({study.card}): " + "\n".join(describe(study.space)))
+            continue
+        assert isinstance(study.space, Space)
         print(f"\n{study.title} ({study.card}): {study.space.points:,} configs before limits")
         if isinstance(study, DispatchStudy) and study.site.reason:
             print(f"  only IREE's own code generator applies: {study.site.reason}")

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
@@ -50,7 +50,7 @@ class Run:
             return tables.trials(store, outdated)
 
     def best(self) -> pd.DataFrame:
-        """One row per study: its winner, and its speed-up over IREE's own kernel."""
+        """One row per study: its winner, and its speed-up over the baseline."""
         with self._store() as store:
             return tables.best(store)
 
@@ -58,6 +58,27 @@ class Run:
         """The dispatches that keep IREE's kernel because they cannot be tuned, and why."""
         with self._store() as store:
             return tables.skipped(store)
+
+    def events(self) -> pd.DataFrame:
+        """What happened to the devices: joining, leaving, failing and drifting."""
+        with self._store() as store:
+            return tables.events(store)
+
+    def config(self, trial: int) -> dict[str, Any]:
+        """A trial's parameters, as an entry of a sweep's `configs` takes them."""
+        with self._store() as store:
+            return store.trial(int(trial)).config
+
+    def samples(self, trial: int) -> "pd.Series[float]":
+        """A trial's timings in microseconds, in the order in which they were taken."""
+        with self._store() as store:
+            return pd.Series(store.trial(int(trial)).samples_us, dtype=float, name="time_us")
+
+    @property
+    def is_program(self) -> bool:
+        """Whether it tuned a program's dispatches, and not a kernel or a recorded space."""
+        with self._store() as store:
+            return bool(store.fact("subject"))
 
     def study(
         self,
@@ -131,18 +152,40 @@ class Run:
         size: str | None = None,
         trials: Sequence[int] = (),
         address: str | None = None,
-    ) -> "list[Exported]":
-        """Write the winners, or the given trials, for IREE: one folder per target."""
-        from tilefarm.codegen.iree import tools
+        format: Literal["iree", "json", "header"] | None = None,
+    ) -> "list[Exported] | Path":
+        """Write the winners, or the given trials.
 
-        tools.tool("iree-compile")
-        from tilefarm.tuner import export, records
-        from tilefarm.tuner.ray_farm import farm_for_short_work
+        `iree`, the default for a program, writes a folder for each target and says what it proved.
+        `json`, the default for your own kernel, and `header` write one file and give its path.
+        """
+        from tilefarm.tuner import records
 
-        selection = export.Selection(target, card, size, [int(trial) for trial in trials])
-        with self._store() as store, farm_for_short_work(address) as farm:
+        numbers = [int(trial) for trial in trials]
+        with self._store() as store:
             records.refuse_replayed(store)
-            return export.export(store, Path(out), selection, farm)
+            usual = "header" if Path(out).suffix == ".h" else "json"
+            form = format or ("iree" if self.is_program else usual)
+            if form != "iree":
+                from tilefarm.tuner import lookup
+
+                return lookup.export(
+                    store, Path(out), form, target=target, card=card, size=size, trials=numbers
+                )
+            if not self.is_program:
+                raise InputError(
+                    "only a program is exported for IREE: use the format json or header"
+                )
+            from tilefarm.codegen.iree import tools
+            from tilefarm.tuner.ray_farm import farm_for_short_work
+
+            tools.tool("iree-compile")  # Says what to install, if IREE is missing.
+            from tilefarm.tuner import export
+
+            with farm_for_short_work(address) as farm:
+                return export.export(
+                    store, Path(out), export.Selection(target, card, size, numbers), farm
+                )
 
 
 def open(folder: StrPath) -> Run:

@@ -41,7 +41,7 @@ kernel:
 
 {sizes}
 
-# The kernel gets each parameter as a macro. The first values are the baseline.
+# The kernel gets each parameter as {how}. The first values are the baseline.
 {space}
 # constraints: ["UNROLL * BLOCK <= 512"]
 # tolerance: {{rtol: 0.001, atol: 0}}  # by default, it follows the type
@@ -119,7 +119,7 @@ def _kernel(path: Path, named: str) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(READ_BYTES)
     kernel, *others = signature.signatures(text, path.suffix) or [Signature(path.stem, [])]
-    space = signature.macros(text)
+    space = signature.macros(text) or dict.fromkeys(re.findall(r"\$\{(\w+)\}", text), 1)
     lengths = [a for a in kernel.arguments if not a.array and "int" in (a.dtype or "")]
     arrays = any(argument.array for argument in kernel.arguments)
     # With several integers, the arrays are more likely matrices than vectors.
@@ -137,6 +137,7 @@ def _kernel(path: Path, named: str) -> str:
         others=f"  # or {', '.join(other.name for other in others)}" if others else "",
         arguments=listed or " []  # as in {name: x, dtype: float32, shape: [1024], access: out}",
         launch=launch,
+        how="${NAME}" if path.suffix in (".ll", ".ptx") else "a macro",
         sizes=("" if arrays or lengths else "# ") + _SIZES.format(f"SIZE: {size}"),
         space=f"space:{''.join(lines)}"
         if space

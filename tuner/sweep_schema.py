@@ -1,4 +1,4 @@
-"""The JSON Schema of a sweep file, for editors: the model's own, and the short forms it accepts."""
+"""The JSON Schema of a sweep file, for editors: the model's, with the short forms it takes."""
 
 import json
 from typing import Any
