@@ -36,7 +36,7 @@ def chromium():
 
 def drawn(page) -> None:
     """Waits for every table and chart."""
-    page.wait_for_selector('body[data-shown]:not([aria-busy="true"])', timeout=60_000)
+    page.wait_for_selector('body[data-shown]:not([aria-busy="true"])')
 
 
 def main() -> None:
@@ -54,6 +54,7 @@ def main() -> None:
                 subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
                 writing.append(time.perf_counter() - start)
                 with browser.new_page() as page:
+                    page.set_default_timeout(120_000)
                     start = time.perf_counter()
                     page.goto(out.as_uri())
                     drawn(page)

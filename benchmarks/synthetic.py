@@ -84,7 +84,9 @@ def write(folder: Path, trials: int, dispatches: int, cards: dict[str, float]) -
         demand = (4e7 / (i + 1), 2e9 * (i + 1), "matrix")
         studies.append(Study(*named, 1, "", SPACE, *demand, launches=1 + i % 3))
     devices = {
-        f"{card}/{n}": {"card": card, "target": "cuda:sm_90"} for card in cards for n in "01"
+        f"{card}/{n}": {"card": card, "target": "cuda:sm_90", "driver": "580.65"}
+        for card in cards
+        for n in "01"
     }
     with contextlib.closing(Store(folder, write=True)) as store, store.transaction():
         store.put_fact("sweep", {"name": "synthetic"})

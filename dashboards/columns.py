@@ -13,32 +13,33 @@ from tilefarm.results.store import Store
 
 _NUMBERS: dict[str, type] = {"trial": int, "baseline": bool}
 _NUMBERS |= dict.fromkeys(["time_us", "finished", "busy_s"], float)
+_OBJECTS = ["study", "status", "device", "message", "config", "resources", "metrics", "conditions"]
 
 
 class Columns:
-    """An array for each field of `Trial`. A time that is absent is NaN."""
+    """An array for each field of `Trial` that the page shows. A time that is absent is NaN."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], rows: NDArray[Any]) -> None:
+        self._arrays, self._rows = arrays, rows
 
     @classmethod
     def read(cls, store: Store) -> Self:
         """Those of the sweep as it last ran."""
         found = store.trial_columns()
-        arrays = {
-            name: np.array(cells, _NUMBERS.get(name, object)) for name, cells in found.items()
-        }
-        return cls(arrays).where(among(arrays["study"], (study.key for study in store.studies())))
+        arrays = {name: np.fromiter(found[name], object) for name in _OBJECTS}
+        arrays |= {name: np.array(found[name], kind) for name, kind in _NUMBERS.items()}
+        current = among(arrays["study"], (study.key for study in store.studies()))
+        return cls(arrays, np.flatnonzero(current))
 
     def __len__(self) -> int:
-        return len(self["trial"])
+        return len(self._rows)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._arrays[name]
+        return self._arrays[name][self._rows]
 
     def where(self, chosen: NDArray[Any]) -> Self:
         """By a mask, or by positions."""
-        return type(self)({name: array[chosen] for name, array in self._arrays.items()})
+        return type(self)(self._arrays, self._rows[chosen])
 
     @property
     def failed(self) -> NDArray[np.bool_]:
@@ -55,7 +56,10 @@ class Columns:
         """A field that holds dicts, as an array for each of their keys."""
         cells = self[name].tolist()
         keys = dict.fromkeys(itertools.chain.from_iterable(cells))
-        return {key: np.fromiter([cell.get(key) for cell in cells], object) for key in keys}
+        return {
+            key: np.fromiter(map(dict.get, cells, itertools.repeat(key)), object, len(cells))
+            for key in keys
+        }
 
 
 def among(values: NDArray[Any], wanted: Iterable[str]) -> NDArray[np.bool_]:

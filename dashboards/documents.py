@@ -1,5 +1,6 @@
 """A run as the JSON documents that the page reads: `overview`, `study/KEY` and `trial/NUMBER`."""
 
+import base64
 import collections
 import contextlib
 import json
@@ -8,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from numpy.typing import NDArray
 
 import tilefarm
 from tilefarm.dashboards import failures, farm, outcomes, searches
@@ -35,8 +38,13 @@ def title(store: Store) -> str:
 
 
 def encode(document: Document) -> str:
-    """JSON that may stand inside a script element."""
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    """JSON that may stand inside a script element. An array is given as its type and its bytes."""
+
+    def packed(array: NDArray[Any]) -> list[str]:
+        return [array.dtype.name, base64.b64encode(array.tobytes()).decode()]
+
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=packed)
+    return text.replace("<", "\\u003c")
 
 
 def overview(store: Store, trials: Columns, against: StrPath | None) -> Document:
@@ -44,11 +52,11 @@ def overview(store: Store, trials: Columns, against: StrPath | None) -> Document
     kernel = (sweep.get("kernel") or {}).get("source")
     subject = str(sweep.get("input") or kernel or sweep.get("recorded") or "")
     studies = [row | searches.course(trials.of(row["key"])) for row in outcomes.rows(store)]
-    earlier = None
+    earlier: Document | None = None
     if against is not None:
         with opened(against) as other:
             earlier = {"folder": str(against), "studies": outcomes.rows(other)}
-            earlier["versions"] = other.fact("versions", {})
+            earlier |= outcomes.changes(other, store)
     return {
         "folder": str(store.folder),
         "subject": Path(subject).name,
@@ -75,11 +83,12 @@ def study(trials: Columns, key: str) -> Document:
 def trial(store: Store, found: Trial, code: dict[str, str]) -> Document:
     final = store.final(found.study)
     rounds = final.samples_us if final else {}
-    # Finding the baseline reads the whole study, so it is done for the few finalists alone.
-    baseline = store.baseline(found.study) if str(found.trial) in rounds else None
+    finalists = map(store.trial, map(int, rounds)) if str(found.trial) in rounds else ()
+    baseline = next((each for each in finalists if each.baseline), None)
     return vars(found) | {
         "message": _cut(found.message),
-        "metrics": {name: outcomes.finite(value) for name, value in found.metrics.items()},
+        "metrics": outcomes.plain(found.metrics),
+        "conditions": outcomes.plain(found.conditions),
         "finals_us": rounds.get(str(found.trial), []),
         "baseline_finals_us": rounds.get(str(baseline.trial), []) if baseline else [],
         "code": {name: _cut(text) for name, text in code.items()},

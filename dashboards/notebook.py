@@ -16,6 +16,8 @@ def _line(tag: str, cells: Sequence[object]) -> str:
 
 
 def _gain(row: dict[str, Any]) -> str:
+    if row["speedup_low"] is None:
+        return f"{row['speedup']:.2f}x"
     high = row["speedup_high"] or float("inf")
     return f"{row['speedup']:.2f}x ({row['speedup_low']:.2f} to {high:.2f})"
 

@@ -1,19 +1,22 @@
 """What came of each study, and of the whole program, as plain rows."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from tilefarm.results import tables
+from tilefarm.errors import InputError
+from tilefarm.results import comparison, tables
 from tilefarm.results.store import Store
 
 _FROM_STUDY = ["key", "sizes", "weight", "launches", "bytes", "flops", "unit"]
 
 
-def finite(value: Any) -> Any:
-    """None in place of what JSON cannot hold."""
-    return None if pd.isna(value) or value in (math.inf, -math.inf) else value
+def plain(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """Its single values, with None in place of the numbers that JSON cannot hold."""
+    single = {name: value for name, value in row.items() if not isinstance(value, list | dict)}
+    return {n: None if pd.isna(v) or v in (math.inf, -math.inf) else v for n, v in single.items()}
 
 
 def rows(store: Store) -> list[dict[str, Any]]:
@@ -23,8 +26,7 @@ def rows(store: Store) -> list[dict[str, Any]]:
     """
     found = []
     for study, best in zip(store.studies(), tables.best(store).to_dict("records"), strict=False):
-        row = {str(name): finite(value) for name, value in best.items()}
-        row |= {name: getattr(study, name) for name in _FROM_STUDY}
+        row = plain(best) | {name: getattr(study, name) for name in _FROM_STUDY}
         state, shown = row["verdict"], row["trial"]
         before, after = row["baseline_us"], row["time_us"]
         if after is None:
@@ -36,6 +38,8 @@ def rows(store: Store) -> list[dict[str, Any]]:
                 state = "not started"
             elif not baseline or baseline.status != "untimed":
                 state = "failed"
+        if study.replayed:  # One recorded time has no interval.
+            row |= {"speedup_low": None, "speedup_high": None}
         config = None if shown is None else store.trial(shown).config
         row |= {"state": state, "before_us": before, "after_us": after}
         found.append(row | {"best": shown, "config": config})
@@ -43,4 +47,14 @@ def rows(store: Store) -> list[dict[str, Any]]:
 
 
 def whole(store: Store) -> list[dict[str, Any]]:
-    return [{name: finite(value) for name, value in row.items()} for row in store.fact("whole", [])]
+    return list(map(plain, store.fact("whole", [])))
+
+
+def changes(before: Store, after: Store) -> dict[str, list[dict[str, Any]]]:
+    """What `tilefarm compare` says."""
+    try:
+        found = comparison.compare(before, after)
+    except InputError:  # They have no timed kernel in common, which the page shows by itself.
+        return {"kernels": [], "differences": []}
+    parts = {"kernels": found.table, "differences": found.differences}
+    return {name: list(map(plain, part.to_dict("records"))) for name, part in parts.items()}

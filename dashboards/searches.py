@@ -67,28 +67,27 @@ def _importances(
     return found
 
 
-def _numbers(values: NDArray[Any]) -> list[float | None]:
-    return np.where(np.isfinite(values.astype(float)), values, np.array(None)).tolist()
-
-
 def search(trials: Columns, most: int) -> dict[str, Any]:
-    """Columns for at most `most` trials, the fastest, and the baseline. The rest is of them all."""
+    """Columns for the baseline and the `most` fastest, in that order. The rest is of them all."""
     times = trials["time_us"]
-    kept = np.sort(np.argsort(np.where(trials["baseline"], -1, times), kind="stable")[: most + 1])
+    kept = np.argsort(np.where(trials["baseline"], -1, times), kind="stable")[: most + 1]
     parameters = {name: _levels(values) for name, values in trials.spread("config").items()}
     labels = {name: _levels(trials[name]) for name in ("status", "device")}
 
     def coded(columns: dict[str, tuple[list[Any], NDArray[Any]]]) -> list[list[Any]]:
-        return [[name, levels, codes[kept].tolist()] for name, (levels, codes) in columns.items()]
+        return [
+            [name, levels, codes[kept].astype(np.min_scalar_type(-len(levels) - 1))]
+            for name, (levels, codes) in columns.items()
+        ]
 
     def measured(field: str) -> list[list[Any]]:
-        return [[name, _numbers(values[kept])] for name, values in trials.spread(field).items()]
+        return [[name, values[kept].astype(float)] for name, values in trials.spread(field).items()]
 
     return {
         "total": len(trials),
         "trial": trials["trial"][kept].tolist(),
-        "position": (kept + 1).tolist(),
-        "time_us": _numbers(times[kept].round(4)),
+        "position": (kept + 1).astype(np.int32),
+        "time_us": times[kept],
         "baselines": trials["trial"][trials["baseline"]].tolist(),
         "labels": coded(labels),
         "parameters": coded(parameters),

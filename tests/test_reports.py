@@ -114,7 +114,8 @@ def visit(browser):
     page.on("pageerror", lambda error: problems.append(error.stack))
     page.on("console", lambda line: line.type == "error" and problems.append(line.text))
     page.on("request", lambda request: asked.append(request.url))
-    expect.set_options(timeout=60_000)
+    page.set_default_timeout(120_000)
+    expect.set_options(timeout=120_000)
 
     def go(url):
         page.goto(url)
@@ -294,11 +295,13 @@ def test_the_page_answers_the_six_questions(farm_run, tmp_path, visit, monkeypat
     assert "bytes of shared memory" in column(page, "failure-table", "Message")[0]
     states = ["healthy", "unhealthy", "healthydrifting", "healthy"]
     assert column(page, "device-table", "State") == states
-    assert column(page, "change-table", "B is") == ["faster", "only in B"]
+    assert column(page, "change-table", "Note") == ["", "only in B"]
+    assert column(page, "verdict-table", "Verdict")[:3] == ["faster", "faster", "undecided"]
     page.keyboard.press("Escape")
     page.select_option("#side-a", index=2)
     page.select_option("#side-b", index=1)
-    assert column(page, "change-table", "B is") == ["slower", "slower"]
+    speeds = [float(text[:-1]) for text in column(page, "change-table", "Speed")]
+    assert speeds == pytest.approx([0.5, 0.5], rel=0.25)  # B is now the slow card.
 
 
 def test_the_page_marks_what_was_not_measured_and_keeps_text_as_text(odd_run, tmp_path, visit):

@@ -1,10 +1,8 @@
 // What changed? A side is one card of one run.
 
-const NOTABLE = 1.05; // Two sides were not timed in turns, so a smaller difference means little.
-
 function sidesOf(run) {
   const of = (source, prefix) => distinct(source.studies.map((study) => study.place)).map((place) => ({
-    label: prefix + place, place, source, studies: source.studies.filter((study) => study.place === place),
+    label: prefix + place, place, studies: source.studies.filter((study) => study.place === place),
   }));
   return run.against ? [...of(run.against, `Earlier: ${run.against.folder} · `), ...of(run, `${run.folder} · `)] : of(run, "");
 }
@@ -24,11 +22,10 @@ function paired(a, b) {
   return [...rows.values()].map((row) => ({ ...row, ratio: speed(row) }));
 }
 
-function changeWords({ a, b, ratio }) {
+function caveats({ a, b, ratio }) {
   if (!a || !b) return [a ? "only in A" : "only in B"];
-  const change = !known(ratio) ? "untimed" : ratio > NOTABLE ? "faster" : ratio < 1 / NOTABLE ? "slower" : "same";
-  const doubts = [(a.replayed || b.replayed) && "replayed", known(ratio) && [a.state, b.state].includes("unconfirmed") && "unconfirmed"];
-  return [change, ...doubts.filter(Boolean)];
+  if (!known(ratio)) return ["untimed"];
+  return [(a.replayed || b.replayed) && "replayed", [a.state, b.state].includes("unconfirmed") && "unconfirmed"].filter(Boolean);
 }
 
 function differences(a, b) {
@@ -58,6 +55,23 @@ function changeChart(both) {
   });
 }
 
+function showVerdicts({ against, shorten }) {
+  const text = (label, wrap = true) => ({ label, wrap, value: (row) => row[label.toLowerCase()] });
+  table("verdict-table", [
+    { ...text("Dispatch"), cell: (row) => shorten(row.dispatch) },
+    { ...text("Size"), value: (row) => (row.size === "static" ? "" : row.size) },
+    { ...text("Card"), value: (row) => (against.kernels.some(({ card }) => card !== row.card) ? row.card : "") },
+    text("Kernel", false),
+    timeColumn("Earlier", (row) => row.before_us),
+    timeColumn("Now", (row) => row.after_us),
+    numberColumn("Time", (row) => row.ratio, factor),
+    { ...numberColumn("Interval", (row) => row.ratio_low, factor), cell: (row) => interval(row.ratio_low, row.ratio_high) },
+    badgeColumn("Verdict", (row) => [row.verdict]),
+    text("Note"),
+  ], against?.kernels ?? [], { sort: "Time", descending: true, example: "verdict=slower", caption: "These are the verdicts of tilefarm compare." });
+  table("difference-table", ["What", "Before", "After"].map((label) => text(label)), against?.differences ?? []);
+}
+
 function showChanges(run) {
   const sides = sidesOf(run), labelled = (some) => some.map(({ label }) => [label, label]);
   const chosen = (id, options) => {
@@ -68,16 +82,15 @@ function showChanges(run) {
   // The same card in the other run is the likeliest partner.
   const b = chosen("side-b", sides.filter((side) => side !== a).sort((p, q) => (q.place === a?.place) - (p.place === a?.place)));
   const rows = b ? paired(a, b) : [], both = rows.filter((row) => known(row.ratio));
-  const tally = (word) => both.filter((row) => changeWords(row)[0] === word).length;
   const mean = Math.exp(sum(both.map((row) => Math.log(row.ratio))) / both.length);
-  const doubts = distinct(both.flatMap((row) => changeWords(row).slice(1)));
-  const software = b && differences(a.source.versions, b.source.versions);
-  fill(byId("change-tiles"), both.length ? [
-    tile(["B's speed over A's", ...doubts].join(", "), factor(mean), `the geometric mean of ${plural(both.length, "pair")}`),
-    tile("Faster in B", count(tally("faster")), "by more than 5%"),
-    tile("Slower in B", count(tally("slower")), "by more than 5%"),
-    software && tile("Software", "Changed", software),
-  ] : []);
+  const ranked = [...both].sort((p, q) => p.ratio - q.ratio);
+  const extreme = (label, row) => tile(label, factor(row.ratio), row.label, `${duration(row.a.after_us)} → ${duration(row.b.after_us)}`);
+  const doubts = distinct(both.flatMap(caveats));
+  fill(
+    byId("change-tiles"),
+    both.length > 0 && tile(["B's speed over A's", ...doubts].join(", "), factor(mean), both.length > 1 ? `the geometric mean of ${both.length} pairs` : ""),
+    both.length > 1 ? [extreme("Best for B", ranked.at(-1)), extreme("Worst for B", ranked[0])] : [],
+  );
   changeChart(both);
   table("change-table", [
     { label: "Dispatch", wrap: true, value: (row) => row.dispatch, cell: (row) => element("span", { title: row.dispatch }, row.label) },
@@ -87,11 +100,12 @@ function showChanges(run) {
     timeColumn("A best", (row) => row.a?.after_us),
     timeColumn("B best", (row) => row.b?.after_us),
     numberColumn("Speed", (row) => row.ratio, factor),
-    badgeColumn("B is", changeWords),
+    badgeColumn("Note", caveats),
     { label: "Best config", wrap: true, value: (row) => differences(row.a?.config, row.b?.config) },
   ], rows, {
-    sort: "Speed", example: "slower",
+    sort: "Speed", example: "speed<1",
     empty: "Nothing to compare: this run has one card at most. Add --against DIR to put another run beside it.",
-    caption: "The two sides were not timed in turns, so these ratios have no interval. A difference within 5% is called the same.",
+    caption: "The two sides were not timed in turns, so these ratios have no interval.",
   });
+  showVerdicts(run);
 }

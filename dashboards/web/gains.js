@@ -28,7 +28,7 @@ function gainTiles(run, scope, timed) {
   const states = scope.studies.map((study) => study.state);
   const tally = (state) => states.filter((each) => each === state).length;
   const change = (from, to) => `${duration(from)} → ${duration(to)}`;
-  const within = (row) => `95% interval ${interval(row.speedup_low, row.speedup_high)}`;
+  const within = (row) => (known(row.speedup_low) ? `95% interval ${interval(row.speedup_low, row.speedup_high)}` : "");
   const tiles = run.whole.filter(same).slice(0, 2).map((row) =>
     tile(`Whole program, ${row.driver}`, factor(row.speedup), within(row), change(row.untuned_us, row.tuned_us)));
   const doubts = [timed.some((study) => study.replayed) && ", replayed", tally("unconfirmed") && ", unconfirmed"].filter(Boolean).join("");
@@ -46,7 +46,7 @@ function gainTiles(run, scope, timed) {
   const failed = sum(scope.studies.map((study) => study.failed));
   return [
     ...tiles,
-    tile("Faster than the baseline", `${tally("faster")} of ${states.length}`, others.join(", ") || "confirmed in the finals"),
+    tile("Faster than the baseline", `${tally("faster")} of ${states.length}`, others.join(", ")),
     tile("Trials", count(trials), failed ? `${count(failed)} failed` : "none failed"),
   ];
 }

@@ -68,6 +68,8 @@ async function showScope() {
   showGains(run, scope);
   if (!study) return;
   showHeadroom(run, scope, study);
+  // The first screen is painted before a large study is unpacked.
+  if (!state.searches.size) await new Promise((resume) => setTimeout(resume));
   const search = await searchOf(study.key);
   if (state.study !== study.key) return; // The reader has chosen another meanwhile.
   showProgress(study, search);

@@ -4,7 +4,7 @@ const trialLink = (key, trial) => (known(trial) ? link(String(trial), () => open
 
 function showSamples(study, trial) {
   const series = [
-    ["In the search", trial.samples_us, PALE],
+    [trial.finals_us?.length ? "In the search" : "Samples", trial.samples_us, PALE],
     ["In the finals", trial.finals_us, BLUE],
     ["The baseline, in the same rounds", trial.baseline || !trial.finals_us?.length ? [] : trial.baseline_finals_us, GREY],
   ].filter(([, times]) => times?.length);
@@ -30,7 +30,7 @@ async function openTrial(key, number) {
     const short = Object.entries(values ?? {}).map(([name, value]) => [name, typeof value === "number" && title !== "Config" && !Number.isInteger(value) ? digits(value) : value]);
     return short.length ? [element("h3", {}, title), chips(settings(Object.fromEntries(short)))] : [];
   };
-  byId("trial-title").textContent = `Trial ${number}${known(trial.time_us) ? `: ${duration(trial.time_us)} in the search` : ""}`;
+  byId("trial-title").textContent = `Trial ${number}${known(trial.time_us) ? `: ${duration(trial.time_us)}${trial.finals_us?.length ? " in the search" : ""}` : ""}`;
   fill(
     byId("trial-facts"),
     element("p", {}, words.filter(Boolean).map(badge), " ", element("span.muted", {}, [study.dispatch, study.size, study.place, trial.device].filter(Boolean).join(" · "))),

@@ -5,18 +5,30 @@ const CROWDED = { tickangle: -40, automargin: true };
 const STUDY_CHARTS = ["importance", "heat", "parallel", "resource", "spills"];
 const sampled = (shown, all) => (shown.length < all.length ? `${count(shown.length)} of ${count(all.length)} timed trials are drawn. ` : "");
 
+function numbers([type, base64]) {
+  const text = atob(base64), bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new { int8: Int8Array, int16: Int16Array, int32: Int32Array, float64: Float64Array }[type](bytes.buffer);
+}
+
 // A study's document, with its trials as rows. Each of `parameters`, `resources` and `metrics`
 // is a list of columns that read a row.
 function unpack(found) {
-  const coded = ([name, levels, codes]) => ({ name, levels, code: (row) => codes[row.index], value: (row) => levels[codes[row.index]] });
-  const plain = ([name, values]) => ({ name, value: (row) => values[row.index] });
-  const [status, device] = found.labels.map(coded);
-  const rows = found.trial.map((trial, index) => ({
-    trial, index, position: found.position[index], time_us: found.time_us[index], baseline: found.baselines.includes(trial),
-    status: status.value({ index }), device: device.value({ index }),
-  }));
+  const coded = ([name, levels, packed]) => {
+    const codes = numbers(packed);
+    return { name, levels, codes, code: (row) => codes[row.index], value: (row) => levels[codes[row.index]] };
+  };
+  const plain = ([name, packed]) => {
+    const values = numbers(packed);
+    return { name, value: (row) => (Number.isFinite(values[row.index]) ? values[row.index] : null) };
+  };
+  const [status, device] = found.labels.map(coded), positions = numbers(found.position), time = plain(["time", found.time_us]);
+  const rows = found.trial.map((trial, index) => {
+    const at = { index }, baseline = found.baselines.includes(trial);
+    return { trial, index, baseline, position: positions[index], time_us: time.value(at), status: status.value(at), device: device.value(at) };
+  });
   const columns = { parameters: found.parameters.map(coded), resources: found.resources.map(plain), metrics: found.metrics.map(plain) };
-  return { ...found, ...columns, rows, baseline: rows.find((row) => row.baseline) };
+  return { ...found, ...columns, rows, devices: device.levels, baseline: rows.find((row) => row.baseline) };
 }
 
 const valuesOf = (columns, row) =>
@@ -36,7 +48,7 @@ function whyNoTimes(study) {
 function showWinner(study) {
   const outcome = {
     faster: `takes ${duration(study.after_us)}, against the baseline's ${duration(study.before_us)}.`,
-    same: `is the baseline, at ${duration(study.after_us)}. No candidate beat it in the finals.`,
+    same: `is the baseline, at ${duration(study.after_us)}. No candidate was shown to be faster.`,
     unconfirmed: `leads the search at ${duration(study.after_us)}. It has not met the baseline in finals.`,
   }[study.state];
   const words = outcome ? ["Trial ", trialLink(study.key, study.best), ` ${outcome}`] : [whyNoTimes(study)];
@@ -142,7 +154,7 @@ function showResource(id, { study, search, rows }, resource, absent) {
 function showTrials(study, search) {
   const roles = (row) => [row.status, row.baseline && "baseline", row.trial === study.best && study.state === "faster" && "winner"];
   const figure = (column) => numberColumn(column.name, column.value, optional((value) => (Number.isInteger(value) ? String(value) : digits(value))));
-  const several = distinct(search.rows.map((row) => row.device).filter(Boolean)).length > 1;
+  const several = search.devices.filter(Boolean).length > 1;
   table("trial-table", [
     { ...numberColumn("Trial", (row) => row.trial, String), cell: (row) => trialLink(study.key, row.trial) },
     badgeColumn("Status", (row) => roles(row).filter(Boolean)),
@@ -153,7 +165,7 @@ function showTrials(study, search) {
   ], search.rows, {
     sort: study.replayed ? "Replayed time" : "Time", example: "time<2ms status=ok", empty: "No trial has finished yet.",
     caption: (search.rows.length < search.total ? `The fastest ${count(search.rows.length)} of ${count(search.total)}. ` : "") +
-      (search.records.length ? "These are the search's times. The verdict rests on the finals." : ""),
+      (search.records.length && !study.replayed ? "These are the trials' own times. The verdict rests on the finals." : ""),
   });
 }
 
@@ -168,8 +180,10 @@ function showWhy(study, search) {
   const family = offer(byId("family"), templates.length > 1 ? [...templates.map((name) => [name, name]), ["", "all together"]] : []);
   const rows = family ? timed.filter((row) => String(template.value(row)) === family) : timed;
   const shares = Object.entries(search.importance[family] ?? {}).sort((a, b) => b[1] - a[1]), shareOf = new Map(shares);
-  const varied = search.parameters.map(({ name, levels, code }) => {
-    const codes = distinct(rows.map(code)).filter((each) => each >= 0).sort((a, b) => a - b);
+  const varied = search.parameters.map(({ name, levels, code, codes: all }) => {
+    const seen = new Uint8Array(levels.length + 1);
+    for (const row of rows) seen[all[row.index] + 1] = 1;
+    const codes = [...levels.keys()].filter((each) => seen[each + 1]);
     const places = new Map(codes.map((each, i) => [each, i]));
     return { name, used: codes.map((each) => levels[each]), place: (row) => places.get(code(row)) };
   }).filter(({ used }) => used.length > 1).sort((a, b) => (shareOf.get(b.name) ?? 0) - (shareOf.get(a.name) ?? 0));
