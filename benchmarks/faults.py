@@ -27,7 +27,7 @@ INPUT = Path(__file__).resolve().parent.parent / "configs" / "nonzero.mlir"
 CHILD, ACTOR = "tilefarm.workers.child", "ray::Worker"
 FULL = {"child": 52, "actor": 20, "stopped child": 12, "frozen actor": 3, "wedged card": 3}
 FULL |= {"driver": 4, "node": 3, "partition": 3}
-SHORT = ["child", "actor", "stopped child", "driver", "outdated node"]
+SHORT = ["child", "actor", "stopped child", "outdated node", "driver"]
 PARTITION_SECONDS, WEDGED_SECONDS, PATIENCE_SECONDS = 45, 80, 400
 
 
@@ -131,7 +131,7 @@ class Chaos:
             other = node.temporary / "llvmlite-0.1.dist-info"
             other.mkdir()
             (other / "METADATA").write_text("Name: llvmlite\nVersion: 0.1\n")
-            self.driver.send_signal(signal.SIGSTOP)  # or the sweep may end before the node is back
+            self.driver.send_signal(signal.SIGSTOP)  # or the sweep would be over by then
             node.start(node.temporary)
             self.driver.send_signal(signal.SIGCONT)
         return True
@@ -169,7 +169,7 @@ def main(folder: Path, short: bool, seed: int) -> None:
     inflicted = collections.Counter[str]()
     for position, fault in enumerate(faults):
         # At least one trial ends between two faults.
-        due = max(chaos.stored() + 1, (0.3 if short else 0.8) * total * position / len(faults))
+        due = max(chaos.stored() + 1, (0.2 if short else 0.8) * total * position / len(faults))
         chaos.await_trials(due)
         while chaos.driver.poll() is None and not chaos.inflict(fault):
             chaos.await_trials(chaos.stored() + 1)
@@ -182,6 +182,7 @@ def main(folder: Path, short: bool, seed: int) -> None:
     events = collections.Counter(event.kind for event in store.events())
     print(f"{inflicted.total()} faults in {time.monotonic() - began:.0f} s: {dict(inflicted)}")
     print(f"{chaos.stored()} trials: {trials.status.value_counts().to_dict()}; {dict(events)}")
+    assert inflicted.total() == len(faults), "the sweep ended before the last fault"
     assert sorted(named(trials)) == sorted(named(calm.trials())), "a trial is missing or doubled"
     assert winners(run) == winners(calm), "the winners differ"
     print(f"The trials and all {len(winners(run))} winners are those of the undisturbed sweep.")

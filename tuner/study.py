@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config, Space
+from tilefarm.codegen.space import Config, Domain
 from tilefarm.codegen.targets import Target
 from tilefarm.workers import jobs
 
@@ -19,8 +19,8 @@ class Study(ABC):
     name: str
     target: Target
     card: str
-    problem: jobs.Problem
-    space: Space
+    problem: Any  # a jobs.Problem, or for a user's kernel an arguments.KernelProblem
+    space: Domain
     sizes: list[str] = field(default_factory=list)
     weight: float = 0.0
     launches: int = 1  # in one run of the program

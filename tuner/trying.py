@@ -68,7 +68,7 @@ class Trying:
         if kernel.generator == "iree" and not study.timed:
             return Outcome("untimed", "IREE's code: compiled only, and not checked")
         # A user's own baseline may hang like any of their configs.
-        patient = kernel is self._baselines.get(study) and not study.baseline_config
+        patient = kernel is self._baselines.get(study) and kernel.generator == "iree"
         seconds = max(BASELINE_SECONDS, self.timeout) if patient else self.timeout
         early = Outcome("ok")
         if kernel.generator == "native" and study.target.is_gpu:
@@ -80,7 +80,9 @@ class Trying:
             measure = study.measurement(kernel, self.oracle(study), best_us, seconds)
             job = Job(partial(vitals.observed, measure), seconds, study.card, device)
         else:
-            job = Job(partial(jobs.emulate, kernel, study.problem, seconds), seconds)
+            job = Job(
+                partial(jobs.emulate, kernel, study.posed(self.oracle(study)), seconds), seconds
+            )
         outcome = yield from _outcome(job)
         return replace(outcome, counters=early.counters | outcome.counters)
 
