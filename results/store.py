@@ -62,6 +62,7 @@ ALTER TABLE trials ADD metrics JSON_TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE trials ADD conditions JSON_TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE trials ADD busy_s REAL NOT NULL DEFAULT 0;
 ALTER TABLE finals ADD conditions JSON_TEXT NOT NULL DEFAULT '{}';
+CREATE INDEX standings ON trials (study, baseline, time_us);
 CREATE TABLE events (
     time REAL NOT NULL, device TEXT NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL, value REAL
 );
@@ -261,7 +262,7 @@ class Store:
         return count, time_us, None if time_us is None else trial
 
     def baseline(self, study: str) -> Trial | None:
-        return next(iter(self._select(Trial, "study = ? AND baseline", study)), None)
+        return next(iter(self._select(Trial, "study = ? AND baseline = 1", study)), None)
 
     def events(self) -> list[Event]:
         return self._select(Event) if self.format > 1 else []
