@@ -264,6 +264,14 @@ class Store:
     def baseline(self, study: str) -> Trial | None:
         return next(iter(self._select(Trial, "study = ? AND baseline = 1", study)), None)
 
+    def rebase(self, study: str, config: dict[str, Any]) -> None:
+        """Make the trial with this config the study's baseline, in place of any other."""
+        text = json.dumps(config, sort_keys=True)
+        query = "UPDATE trials SET baseline = NOT baseline "
+        query += "WHERE study = ? AND baseline != (config = ?)"
+        if self._db.execute(query, (study, text)).rowcount:
+            self._db.execute("DELETE FROM finals WHERE study = ?", (study,))
+
     def events(self) -> list[Event]:
         return self._select(Event) if self.format > 1 else []
 

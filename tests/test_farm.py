@@ -226,6 +226,16 @@ def test_a_study_that_stalls_stops_and_says_why(sweep, tmp_path):
     assert 10 <= best.trials.item() <= 13
 
 
+@pytest.mark.parametrize("first", [3, 9])
+def test_an_edit_that_changes_the_baseline_keeps_every_result(sweep, first):
+    before = sweep(Scripted(simulated.devices(1)), values={"x": [0, 3], "y": [3, 4]}).trials()
+    run = sweep(Scripted(simulated.devices(1)), values={"x": [first, 0], "y": [3, 4]})
+    after = run.trials()
+    assert list(after.finished[:4]) == list(before.finished)
+    assert list(after[after.baseline].param_x) == [first]
+    assert run.best().baseline_us.item() == simulated.bowl({"x": first, "y": 3})
+
+
 def test_a_torn_record_loses_only_itself(sweep, tmp_path):
     def meddle(slot, kind, config):
         if len(farm.jobs("measure")) == 12 and not (tmp_path / "torn").exists():

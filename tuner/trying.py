@@ -73,7 +73,7 @@ class Trying:
         early = Outcome("ok")
         if kernel.generator == "native" and study.target.is_gpu:
             inspect = partial(jobs.inspect, kernel, study.problem)
-            early = yield from _outcome(Job(inspect, COMPILE_SECONDS))
+            early = yield from outcome_of(Job(inspect, COMPILE_SECONDS))
         if early.status != "ok":
             return early
         if study.timed:
@@ -83,7 +83,7 @@ class Trying:
             job = Job(
                 partial(jobs.emulate, kernel, study.posed(self.oracle(study)), seconds), seconds
             )
-        outcome = yield from _outcome(job)
+        outcome = yield from outcome_of(job)
         return replace(outcome, counters=early.counters | outcome.counters)
 
     def contest(self, study: Study, kernels: Sequence[Kernel]) -> Task[list[Outcome]]:
@@ -130,7 +130,7 @@ class Trying:
             return replace(trial, trial=self.store.put(trial))
 
 
-def _outcome(job: Job) -> Task[Outcome]:
+def outcome_of(job: Job) -> Task[Outcome]:
     try:
         outcome: Outcome = yield job
     except NoDevice:
@@ -141,3 +141,6 @@ def _outcome(job: Job) -> Task[Outcome]:
     except TilefarmError as error:
         return Outcome("invalid", str(error))
     return outcome
+
+
+_outcome = outcome_of

@@ -41,6 +41,8 @@ class Tuning:
             progress.note(note)
         cards = defaultdict(list)
         for study in plan.studies:
+            with store.transaction():  # An edit of the space may have put other values first.
+                store.rebase(study.key, study.baseline_config)
             cards[study.card].append(standing := Standing(study, store.trials(study.key)))
             progress.add(study.key, study.title, self.limit, standing.trials)
         self.lanes = [Lane(self, card, standings) for card, standings in cards.items()]
