@@ -21,9 +21,7 @@ _REMEDIES = {
     "folder off LD_LIBRARY_PATH.",
     r"CUDA_ERROR_STUB_LIBRARY": "Take the CUDA toolkit's `stubs` folder off LD_LIBRARY_PATH.",
     r"CUDA_ERROR_SYSTEM_NOT_READY": "On a machine with NVSwitch, start nvidia-fabricmanager.",
-    r"CUDA_ERROR_(INSUFFICIENT_DRIVER|CALL_REQUIRES_NEWER_DRIVER)|no cuda device:.*too old": (
-        f"Update to {_NVIDIA_DRIVER}."
-    ),
+    r"CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER": f"Update to {_NVIDIA_DRIVER}.",
     r"CUDA_ERROR_": "Run `nvidia-smi`: the driver is installed, but does not work.",
     r"no cuda device": f"For an NVIDIA card, install {_NVIDIA_DRIVER}. The CUDA toolkit is not "
     f"needed. {_CONTAINER}",
