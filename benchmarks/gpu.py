@@ -222,12 +222,8 @@ class Bench:
         for path in (
             self.folder.glob(pattern) if self.target.kind == "cuda" and size != 4096 else ()
         ):
-            kernel, *rest = load(
-                path.read_text(), self.target.chip, problem.dispatch, problem.launch
-            )
-            found["dumped_kernel_us"] = _median(
-                self.checked_us([kernel], jobs.Problem(*rest, cold=True))[0]
-            )
+            kernel = load(path.read_text(), self.target.chip, problem.launch)
+            found["dumped_kernel_us"] = _median(self.checked_us([kernel], problem)[0])
         program = self.programs[name]
         inputs = [
             vmfb.Generated(a.dtype, tuple(n or size for n in a.shape)) if a.shape else scalar

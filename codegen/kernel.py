@@ -39,6 +39,10 @@ class Kernel:
     # Of a user's kernel for a dispatch: what it takes in place of the launch's constants.
     constants: tuple[int, ...] | None = None
 
+    def words(self, launch: Launch) -> tuple[int, ...]:
+        """The 32-bit arguments that follow the bindings of a dispatch."""
+        return launch.constants if self.constants is None else self.constants
+
     @property
     def image(self) -> bytes:
         """What a device loads."""

@@ -24,11 +24,15 @@ def example(name):
     return (ROOT / "configs" / f"{name}.mlir").read_text()
 
 
-def seed(number):
+def seed_path(number):
     found = sorted((ROOT.parent / "shared" / "seeds").glob(f"{number:03}_*"))
     if not found:
         pytest.skip("../shared/seeds is not here")
-    return found[0].read_text()
+    return found[0]
+
+
+def seed(number):
+    return seed_path(number).read_text()
 
 
 def target(name):

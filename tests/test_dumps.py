@@ -18,7 +18,7 @@ def test_ours_agrees_with_the_dumped_matmul_and_fetches_each_weight_once():
     launch = support.launch_of(site, 1)
     space = native.space(site.dispatch, TARGET, launch, {"template": ["reduce"]})
     ours = (native.build(site.dispatch, TARGET, space.starts()[0]), site.dispatch, launch)
-    theirs = dumps.linear(text, TARGET.chip, site.dispatch, launch)
+    theirs = (dumps.linear(text, TARGET.chip, launch), site.dispatch, launch)
 
     outputs, ratios = [], []
     for (kernel, dispatch, its_launch), workgroups in ((ours, range(4)), (theirs, range(64))):

@@ -27,12 +27,14 @@ def read(file: SweepFile, source: File, local: Farm) -> Own:
     size = dump.geometry.workgroup_size
     if odd := [name for name in file.sweep.space if name != WORKGROUP_SIZE]:
         raise file.error(("space", odd[0]), f"a dump's only parameter is {WORKGROUP_SIZE}")
-    if (refused := iree_dump.refusal(source.text, size)) and "never reads" not in refused:
+    if refused := iree_dump.refusal(source.text, size):
         raise file.error(("input",), f"{source.path}: {refused}")
     widths = list(dict.fromkeys([size[0], *file.sweep.space.get(WORKGROUP_SIZE, [])]))
     for width in widths[1:]:
-        if refused := iree_dump.refusal(source.text, (width, *size[1:])):
-            raise file.error(("space", WORKGROUP_SIZE), refused)
+        refused = iree_dump.refusal(source.text, (width, *size[1:]))
+        if refused or not iree_dump.follows_size(source.text):
+            fixed = f"the workgroup size {width} is refused: the body never reads its size"
+            raise file.error(("space", WORKGROUP_SIZE), refused or fixed)
 
     count = len(dump.dimensions)
     names = [UNNAMED] if count == 1 else [f"{UNNAMED}{i}" for i in range(count)]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tilefarm.codegen import dtypes, targets
+from tilefarm.codegen.space import LARGEST_SETTING
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError
 
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 LARGEST_SIZE = 2**40
 MOST_VALUES = 4096  # that one range stands for
-MOST_PARAMETERS = 256
+MOST_PARAMETERS = 64
 LONGEST_SECONDS = 14 * 24 * 3600
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?) *([a-z]+) *"
@@ -74,11 +75,18 @@ def _listed(value: object) -> object:
         case _:
             forms = "{from: 1, to: 8}, with `step` if you like, or {powers_of_two: [1, 8]}"
             raise ValueError(f"should be a list, or in whole numbers {forms}")
-    if isinstance(value, dict) and found[MOST_VALUES:]:
-        raise ValueError(f"a range may have at most {MOST_VALUES} values")
+    if found[(most := MOST_VALUES if isinstance(value, dict) else LARGEST_SETTING) :]:
+        raise ValueError(f"a range may have at most {most} values")
     if not found:
         raise ValueError("the range is empty")
     return list(found)
+
+
+def _few(space: object) -> object:
+    """Checked before any range is spelt out."""
+    if isinstance(space, dict) and len(space) > MOST_PARAMETERS:
+        raise ValueError(f"may have at most {MOST_PARAMETERS} parameters")
+    return space
 
 
 def _scalar(*kinds: type, wanted: str) -> AfterValidator:
@@ -144,7 +152,7 @@ class Budget(Section):
 
 class Search(Section):
     seed: int = _key(0, "The seed of the sampler.", ge=0, lt=2**31)
-    sampler: Any = _key(None, "gp, tpe, random, exhaustive, or the name of an Optuna sampler.")
+    sampler: Any = _key(None, "default, tpe, random, exhaustive, or the name of an Optuna sampler.")
 
 
 class Timing(Section):
@@ -261,10 +269,9 @@ class Sweep(Section):
     targets: Several[TargetName] = _key(
         [], "Such as cpu, cuda:sm_90 or hip:gfx942. By default every GPU found, else cpu."
     )
-    space: dict[str, Values] = _key(
+    space: Annotated[dict[str, Values], BeforeValidator(_few)] = _key(
         {},
         "Each parameter's values: a list, {from: 1, to: 8, step: 1} or {powers_of_two: [1, 8]}.",
-        max_length=MOST_PARAMETERS,
     )
     constraints: Several[str] = _key([], "Expressions that each config of `kernel` must satisfy.")
     metrics: dict[str, str] = _key({}, "Columns to add: expressions of time_us and the sizes.")

@@ -93,7 +93,7 @@ class Case:
 
     def arguments(self, bases: Sequence[int], kernel: Kernel) -> list[int]:
         """What the kernel receives, given each binding's address: the bits of each, as a word."""
-        return [*bases, *(self.launch.constants if kernel.constants is None else kernel.constants)]
+        return [*bases, *kernel.words(self.launch)]
 
     def expect(self, after: Sequence[np.ndarray]) -> None:
         """Take the outputs in `after` for the right ones, where there is no reference."""

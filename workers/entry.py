@@ -13,6 +13,7 @@ from tilefarm.codegen.llvm import backend
 from tilefarm.workers.device import LaunchRefused
 
 SHARED_LIBRARY = 3  # in an ELF header's `e_type`
+_LIBM = ctypes.CDLL("libm.so.6")
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
@@ -29,10 +30,13 @@ class Entry:
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(kernel.binary)
             file.flush()
+            # Loading code built with -ffast-math would flush denormals for every later kernel.
+            _LIBM.fegetenv(environment := ctypes.create_string_buffer(256))
             try:
                 library = ctypes.CDLL(file.name)
             except OSError as error:
                 raise LaunchRefused(str(error)) from None
+        _LIBM.fesetenv(environment)
         self._call = _SIGNATURE((kernel.symbol, library))
         if b"omp.so" not in kernel.binary:  # OpenMP's threads outlive a call, and need their code.
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False

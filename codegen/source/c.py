@@ -25,12 +25,14 @@ _CALLER = """#include <{source}>
 #ifdef __cplusplus
 struct tilefarm_pointer {{ void *p; template <class T> operator T *() const {{ return (T *)p; }} }};
 #define TILEFARM_POINTER(word) tilefarm_pointer{{word}}
+#define TILEFARM_AUTO auto
 extern "C"
 #else
+#define TILEFARM_AUTO __auto_type
 #define TILEFARM_POINTER(word) word
 #endif
 __attribute__((visibility("default"))) void {entry}(void **tilefarm_words, long tilefarm_calls) {{
-  __typeof__(&{name}) volatile tilefarm_kernel = &{name};
+  volatile TILEFARM_AUTO tilefarm_kernel = &{name};
 #line 1 "the call of {name} with the sweep's arguments"
   while (tilefarm_calls--) {call};
 }}

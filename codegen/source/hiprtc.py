@@ -44,9 +44,10 @@ def build(unit: Unit) -> Kernel:
     hiprtc, program, lowered = _library(), ctypes.c_void_p(), ctypes.c_char_p()
     with unit.unpacked() as (root, includes):
         options = [f"--offload-arch={unit.target.chip}", *includes, headers.stand_ins(root)]
-        words = [option.encode() for option in (*options, *unit.macros, *unit.options)]
+        words = [option.encode() for option in (*options, *unit.options)]
         # hiprtc copies its input elsewhere, where the headers beside it would not be found.
-        text, name = f"#include <{root / unit.path}>\n".encode(), unit.name.encode()
+        text = f"{unit.definitions}#include <{root / unit.path}>\n".encode()
+        name = unit.name.encode()
         hiprtc.hiprtcCreateProgram(ctypes.byref(program), text, b"kernel.hip", 0, None, None)
         try:
             hiprtc.hiprtcAddNameExpression(program, name)

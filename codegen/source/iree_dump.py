@@ -6,6 +6,7 @@ IREE compiles the body as it stands. Run `describe` and `build` in a process tha
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilefarm.codegen.dispatch import Buffer
 from tilefarm.codegen.expr import Expr, Unsupported, nodes
@@ -67,7 +68,7 @@ def describe(text: str, path: str) -> Dump:
             1:
         ]:
             raise Unsupported("a dump should hold one function, and its dispatch_config")
-        layout = _layout(functions[0].get_asm(use_local_scope=True))
+        layout = _layout(_text(functions[0]))
         dispatch, tensors = configured.opaque(functions[0], layout), Tensors()
         subspans = scalars.descendants(functions[0], "hal.interface.binding.subspan")
         sizes = {size for op in subspans for size in tensors.buffer(op)[1] if ordinals(size)}
@@ -94,9 +95,12 @@ def refusal(text: str, size: Sequence[int]) -> str:
     for axis, bound in re.findall(r"gpu\.thread_id +([xyz]) upper_bound (\d+)", text):
         if int(bound) != size["xyz".index(axis)]:
             return f"{asked}: the body is written for {bound} threads along {axis}"
-    if not known and "gpu.block_dim" not in text and "upper_bound" not in text:
-        return f"{asked}: the body never reads the size"
     return ""
+
+
+def follows_size(text: str) -> bool:
+    """Whether the body reads its workgroup size. If not, it is written for one size."""
+    return "gpu.block_dim" in text
 
 
 def build(unit: Unit) -> Kernel:
@@ -108,19 +112,21 @@ def build(unit: Unit) -> Kernel:
     sizes = entry.Entry(unit.name, 0, unit.geometry).sizes
     info = f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {sizes}>"
     function.attributes["translation_info"] = scalars.ir.Attribute.parse(info, module.context)
-    body = module.get_asm(use_local_scope=True)
-    # IREE makes its own description of the target, around a program of one trivial dispatch.
-    shell = calls.extract(_TRIVIAL, "probe", None, unit.target, ()).sites[0].shell
-    shell = replace(shell, executable="dump", layout=_layout(body))
     flags = [*tools.target_flags(unit.target), *unit.options]
+    shell = Shell("dump", "variant", _target(flags), _layout(body := _text(module)), 0)
     kernel = calls.build(Site(unit.name, shell, _executable(shell, unit, body)), unit.target, flags)
     return replace(kernel, generator="source", geometry=unit.geometry)
 
 
-_TRIVIAL = b"""func.func @f(%x: tensor<1xf32>) -> tensor<1xf32> {
-  %y = arith.negf %x : tensor<1xf32>
-  return %y : tensor<1xf32>
-}"""
+def _text(op: Any) -> str:
+    return str(op.get_asm(use_local_scope=True))
+
+
+def _target(flags: Sequence[str]) -> str:
+    """IREE's own description of the target, which it attaches to any module."""
+    phase = ["--compile-to=preprocessing", "--mlir-print-local-scope"]
+    text = tools.iree_compile(b"module {}", [*flags, *phase]).data.decode()
+    return str(re.findall(r"#hal\.executable\.target<.*>(?=\]>)", text)[0])
 
 
 def _executable(shell: Shell, unit: Unit, module: str) -> str:

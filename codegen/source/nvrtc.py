@@ -1,6 +1,5 @@
 """CUDA C++ through NVRTC, which needs no GPU and no driver."""
 
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -50,9 +49,9 @@ def build(unit: Unit) -> Kernel:
         if any(option.startswith(("-arch", "--gpu-architecture")) for option in unit.options):
             del options[0]  # as for sm_90a
         options += [*includes, headers.stand_ins(root), *_toolkit_folders()]
-        words = [option.encode() for option in (*options, *unit.macros, *unit.options)]
-        path = bytes(Path(root, unit.path))
-        _, program = nvrtc.nvrtcCreateProgram(unit.text.encode(), path, 0, [], [])
+        words = [option.encode() for option in (*options, *unit.options)]
+        text, path = f"{unit.definitions}#line 1\n{unit.text}", bytes(root / unit.path)
+        _, program = nvrtc.nvrtcCreateProgram(text.encode(), path, 0, [], [])
         try:
             nvrtc.nvrtcAddNameExpression(program, name)
             (status,) = nvrtc.nvrtcCompileProgram(program, len(words), words)

@@ -102,6 +102,12 @@ class Unit:
     def macros(self) -> list[str]:
         return [f"-D{name}={formula.spelling(value)}" for name, value in self.config.items()]
 
+    @property
+    def definitions(self) -> str:
+        """The macros as text. As options they would reach a run-time compiler's own headers."""
+        pairs = self.config.items()
+        return "".join(f"#define {name} {formula.spelling(value)}\n\n" for name, value in pairs)
+
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[tuple[Path, list[str]]]:
         """A folder with the files, and the options that find them. Messages lose its name."""

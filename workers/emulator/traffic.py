@@ -79,7 +79,7 @@ def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
     bases = [block.ctypes.data for block in memory]
     spans = [Span(bases[part.binding] + part.start, part.size, part.written) for part in parts]
     emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size or 1)
-    log, arguments = np.zeros((LOG_ROWS, 5), np.int64), [*bases, *launch.constants]
+    log, arguments = np.zeros((LOG_ROWS, 5), np.int64), [*bases, *kernel.words(launch)]
     size, first = kernel.geometry.workgroup_size, [0] * all(grid)
     emulator.launch(grid, size, arguments, spans, first, kernel.dynamic_shared_bytes, log)
     if log[-1, 0]:  # Lanes run one after another, so a full log holds only parts of requests.

@@ -1,0 +1,60 @@
+"""Plans and checks users' kernels in the test's own process, which saves starting workers."""
+
+import pytest
+
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner import plan, sweep_file
+from tilefarm.workers import cpu, jobs
+
+
+class Here:
+    """As much of a farm as a plan needs."""
+
+    def discover(self, kinds):
+        return cpu.probe() if "cpu" in kinds else []
+
+    def call(self, job):
+        try:
+            return job.call()
+        except TilefarmError as error:
+            if "needs hiprtc" in str(error) or "needs NVRTC" in str(error):
+                pytest.skip(str(error))
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+
+def planned(sweep):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "LocalFarm", Here)
+        return plan.make(sweep_file.load(sweep), Here())
+
+
+def study(sweep):
+    (found,) = planned(sweep).studies
+    return found
+
+
+def build(study, **changes):
+    return study.builder(study.baseline_config | changes)()
+
+
+def outcome(study, **changes):
+    """Of the baseline, or of a config that differs from it."""
+    kernel = build(study, **changes)
+    problem = study.posed(build(study) if study.needs_oracle else None)
+    if study.timed:
+        return jobs.measure(kernel, problem, None, 60, cpu.probe()[0])
+    return jobs.emulate(kernel, problem, 60)
+
+
+def array(name, dtype, shape, access="in", **more):
+    return {"name": name, "dtype": dtype, "shape": shape, "access": access, **more}
+
+
+def scalar(name, dtype, value):
+    return {"name": name, "dtype": dtype, "value": value}
