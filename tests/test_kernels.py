@@ -229,10 +229,16 @@ def test_every_chip_compiles(name):
 def test_configs_that_break_the_chips_limits_are_not_proposed(target):
     (site,) = sites("matmul")
     launch = support.launch_of(site)
-    assert support.configs(site.dispatch, target, launch, 1, workgroup_size=[48, 2048]) == []
-    assert (
-        support.configs(site.dispatch, target, launch, 1, template=["staged"], block_k=[4096]) == []
-    )
+    first = native.space(site.dispatch, support.target(target), launch).starts()[0]
+    assert first["template"] == "staged"
+
+    def proposed(**changes):
+        only = {name: [value] for name, value in first.items()}
+        return support.configs(site.dispatch, target, launch, 1, **only | changes)
+
+    assert proposed() == [first]
+    assert proposed(workgroup_size=[48, 2048]) == []
+    assert proposed(block_k=[4096]) == []
 
 
 @pytest.mark.parametrize("name", ["matmul_f16", "matmul_bf16_bt", "transpose", "index", "softmax"])

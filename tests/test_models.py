@@ -6,17 +6,20 @@ import numpy as np
 import onnx
 import programs
 import pytest
+import support
 from iree.runtime import ParameterIndex
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tilefarm
-from tilefarm.tuner import api, priority, proof, source
+from tilefarm.codegen import native
+from tilefarm.codegen.iree import weights
+from tilefarm.tuner import api, priority, proof, ranking, source
 from tilefarm.tuner.cli import main
 from tilefarm.tuner.farm import LocalFarm
 from tilefarm.tuner.sizes import Size
 from tilefarm.tuner.whole import Runner
-from tilefarm.workers import vmfb
+from tilefarm.workers import case, eviction, vmfb
 from tilefarm.workers.profile import Usage
 
 SWEEP = "input: model.onnx\ntargets: cpu\nsizes: {batch: 1, tokens: 24}\n"
@@ -26,7 +29,7 @@ def save(path, activation="Relu", seed=0, domain=""):
     """An embedding, a layer with an activation, and a softmax. Its weights are in another file."""
     rng = np.random.default_rng(seed)
     shapes = {"table": (50, 64), "w": (64, 96), "bias": (96,)}
-    weights = [
+    tensors = [
         numpy_helper.from_array(rng.standard_normal(s, "f4") / 4, n) for n, s in shapes.items()
     ]
     nodes = [
@@ -38,7 +41,7 @@ def save(path, activation="Relu", seed=0, domain=""):
     ]
     ids = helper.make_tensor_value_info("ids", TensorProto.INT64, ["batch", "tokens"])
     y = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["batch", "tokens", 96])
-    graph = helper.make_graph(nodes, "main", [ids], [y], weights)
+    graph = helper.make_graph(nodes, "main", [ids], [y], tensors)
     sets = [helper.make_opsetid("", 17), *[helper.make_opsetid(domain, 1)] * bool(domain)]
     model = helper.make_model(graph, opset_imports=sets)
     onnx.save_model(model, path, save_as_external_data=True, location=f"{path.stem}.data")
@@ -173,3 +176,27 @@ def test_time_goes_where_most_is_left_to_win():
         fresh / 4, rel=0.02
     )
     assert priority.worth([100, 90], 4, 1, 10) < fresh
+
+
+def test_only_a_large_models_weights_are_timed_cold(monkeypatch):
+    p = programs.Builder(m=8, n=160, k=128)
+    values = np.arange(128 * 160, dtype="f4").tobytes().hex()
+    w = p._new("kn", "f32", f'arith.constant dense<"0x{values}"> : tensor<128x160xf32>')
+    text = p.text(p.contract(p.arg("mk", "f32"), w, p.empty("mn", "f32", "0.0")))
+    monkeypatch.setattr(weights, "CACHE_BYTES", 64 << 10)
+    program = support.extract(text)
+    (site,) = program.sites
+    assert [site.dispatch.buffers[i].length.static for i in site.dispatch.streamed] == [128 * 160]
+    assert ranking.coverage(program, {site.name: 3, "other": 1}) == {"native": 0.75, "iree": 0.75}
+
+    evicted, machine_code = [], eviction._evictor()[1]
+    spy = (None, lambda start, size: evicted.append(size) or machine_code(start, size))
+    monkeypatch.setattr(eviction, "_evictor", lambda: spy)
+    launch = support.launch_of(site)
+    config = native.space(site.dispatch, program.target, launch).starts()[0]
+    kernel = native.build(site.dispatch, program.target, config)
+    support.CPU.load(kernel, case.cases(site.dispatch, launch)[0]).time(3, cold=False)
+    assert evicted == [4 * 128 * 160] * 3
+
+    monkeypatch.setattr(weights, "CACHE_BYTES", 1 << 20)
+    assert support.extract.__wrapped__(text).sites[0].dispatch.streamed == ()

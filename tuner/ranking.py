@@ -25,6 +25,8 @@ class Ranking:
 
 def rank(plan: Plan, farm: Farm) -> list[Ranking]:
     """For each card, at the sweep's weightiest size. A program of one dispatch has no ranking."""
+    if not plan.subject:
+        return []
     size, found = plan.subject.weightiest, []
     for (target, card), program in plan.programs.items():
         if len(program.sites) < 2:

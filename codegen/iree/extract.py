@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Unsupported
-from tilefarm.codegen.iree import configured, steering, tools
+from tilefarm.codegen.iree import configured, steering, tools, weights
 from tilefarm.codegen.iree.host import Host
 from tilefarm.codegen.iree.importer import import_dispatch
 from tilefarm.codegen.iree.scalars import Op, children, descendants, parse, symbol
@@ -68,6 +68,8 @@ def extract(
         if symbol(export) in {*host.calls, *host.unknown}
     ]
     sites = _with_choices(sites, target, flags)
+    if not target.is_gpu:
+        sites = weights.marked(sites, host.weights)
     arguments = tuple(host.arguments)
     return Program(
         host.function, arguments, target, flags, tools.version(), _hashes(module), tuple(sites)
