@@ -24,7 +24,8 @@ def path_of(which):
 
 
 def edited(tmp_path, which, old, new):
-    assert old in (text := path_of(which).read_text())
+    text = path_of(which).read_text()
+    assert old in text
     (tmp_path / "edited.txt").write_text(text.replace(old, new))
     return tmp_path / "edited.txt"
 

@@ -46,8 +46,7 @@ class KernelStudy(Study):
             for argument in self.problem.arguments or ()
         ]
         problem = replace(self.problem, arguments=tuple(digested))
-        # The baseline is what every other trial is held against, so it belongs to the study.
-        posed = [problem, self.made_from, key_of(self.baseline_config), self.target.name, self.card]
+        posed = [problem, self.made_from, self.target.name, self.card]
         return codec.fingerprint([posed, tilefarm.__version__, self.compiler])
 
     @property

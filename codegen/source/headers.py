@@ -6,9 +6,9 @@ _BUILT_IN = (
     *("cuda.h", "cuda_runtime.h", "device_launch_parameters.h", "hip/hip_runtime.h"),
     *("hip/hip_fp16.h", "math.h", "cmath", "stdio.h", "cstdio", "stddef.h", "cstddef"),
 )
-_INTEGERS = "#pragma once\ntypedef unsigned long uintptr_t;\n" + "".join(
+_INTEGERS = "#pragma once\ntypedef unsigned long long uintptr_t;\n" + "".join(
     f"typedef signed {kind} int{bits}_t;\ntypedef unsigned {kind} uint{bits}_t;\n"
-    for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long"))
+    for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
 )
 
 

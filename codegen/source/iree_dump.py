@@ -126,7 +126,7 @@ def _target(flags: Sequence[str]) -> str:
     """IREE's own description of the target, which it attaches to any module."""
     phase = ["--compile-to=preprocessing", "--mlir-print-local-scope"]
     text = tools.iree_compile(b"module {}", [*flags, *phase]).data.decode()
-    return str(re.findall(r"#hal\.executable\.target<.*>(?=\]>)", text)[0])
+    return str(re.findall(r'#hal\.executable\.target<".*>(?=\]>)', text)[0])
 
 
 def _executable(shell: Shell, unit: Unit, module: str) -> str:
