@@ -4,7 +4,7 @@ Each tuner is a fresh process with no cache, and checks every config against num
 from its start to its exit, so tilefarm's includes starting Ray and the finals. Kernel Tuner keeps
 its defaults: brute force, and 7 timed runs. The two winners are then timed in turns.
 
-    python benchmarks/kernel_tuner_c.py [--n 384] [--repeats 1]
+    python benchmarks/kernel_tuner_c.py [--n 384] [--repeats 3]
 """
 
 import argparse

@@ -8,12 +8,12 @@ kernel:
     - {name: b, dtype: float32, shape: [n, n]}
     - {name: c, dtype: float32, shape: [n, n], access: out}
   reference: references.py:matmul
-sizes: [{n: 384}]
+sizes: [{n: 768}]
 space:
   ROWS: [1, 2, 4, 6]
   COLUMNS: {from: 1, to: 3}
-  WIDTH: {powers_of_two: [2, 8]}
-  DEPTH: [384, 32, 128]
+  WIDTH: {powers_of_two: [4, 16]}
+  DEPTH: [768, 32, 128]
 constraints:
   - ROWS * COLUMNS <= 12
   - n % ROWS == 0 and n % (COLUMNS * WIDTH) == 0 and n % DEPTH == 0

@@ -239,7 +239,7 @@ def example(name, **changes):
 def test_the_c_example_is_right():
     keys = example("matmul_c", sizes={"n": 96})
     found = own.planned(keys)
-    assert "the baseline is ROWS=1, COLUMNS=1, WIDTH=2, DEPTH=32" in found.notes[0]
+    assert "the baseline is ROWS=1, COLUMNS=1, WIDTH=4, DEPTH=32" in found.notes[0]
     assert own.outcome(found.studies[0], ROWS=4, COLUMNS=3, WIDTH=8).status == "ok"
 
 

@@ -195,6 +195,8 @@ class KernelArgument(Section):
         filled = (self.fill, self.low, self.high, self.step) != (None, None, None, 1)
         counted = self.fill in ("arange", "permutation")
         faults = {
+            f"a scalar cannot be a {self.dtype}": not self.is_array
+            and self.dtype.startswith(("complex", "float8")),
             "an array has no `value`; `fill` gives every element one": self.is_array
             and self.value is not None,
             "only an array has an `access` or a `fill`: give it a `shape`": not self.is_array
