@@ -10,7 +10,7 @@ from tilefarm.dashboards.columns import Columns, among, positions
 from tilefarm.results.store import Event, Store
 
 PAUSE_S = 600  # A sweep in which nothing happens for this long had stopped. The gap is left out.
-MOST_BINS = 40
+MOST_BINS, TRIALS_PER_BIN = 30, 4
 MOST_EVENTS = 2000
 _STATES = {"joined": "healthy", "left": "left", "unhealthy": "unhealthy"}
 
@@ -39,7 +39,7 @@ def health(store: Store, trials: Columns) -> dict[str, Any]:
     cards = {study.key: study.card for study in store.studies()}
     names = [*described, *places, *(event.device for event in events if event.kind in _STATES)]
     names = [name for name in dict.fromkeys(names) if name]
-    bins = int(np.clip(len(trials) / max(len(names), 1) / 12, 1, MOST_BINS))
+    bins = int(np.clip(len(trials) / max(len(names), 1) / TRIALS_PER_BIN, 1, MOST_BINS))
     edges, devices = np.linspace(0, clock.total or 1, bins + 1), []
     for name in names:
         own = trials.where(places.get(name, np.array([], int)))

@@ -273,6 +273,11 @@ def test_the_page_answers_the_six_questions(farm_run, tmp_path, visit, monkeypat
     assert plotted("progress")[1]["y"][-1] == trials["time_us"].min()
     assert plotted("roofline")[-1]["y"][1] == pytest.approx(1000 * best["tflop_per_s"].iloc[0])
 
+    page.locator("#progress .point").last.scroll_into_view_if_needed()
+    page.locator("#progress .point").last.click(force=True)  # Plotly lays a pane over its points.
+    expect(page.locator("#trial-title")).to_contain_text(f"{trials['time_us'].max() / 1000:.2f} ms")
+    page.keyboard.press("Escape")
+
     page.select_option("#heat-y", "unroll")
     report_speed.drawn(page)
     cells = trials.pivot_table("time_us", "param_unroll", "param_tile_m", "min").to_numpy(float)

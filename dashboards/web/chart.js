@@ -12,6 +12,8 @@ const hover = (...lines) => lines.flat().filter(Boolean).map(literal).join("<br>
 const marks = (name, marker, rest) => ({ type: "scatter", mode: "markers", name, marker, ...rest });
 const curve = (name, line, rest) => ({ type: "scatter", mode: "lines", name, line, ...rest });
 
+const stacked = () => matchMedia("(max-width: 900px)").matches; // as in page.css
+
 function thinned(items, most = MOST_MARKS) {
   if (items.length <= most) return items;
   return Array.from({ length: most }, (_, i) => items[Math.floor((i * items.length) / most)]);
@@ -45,7 +47,7 @@ function labelAxis(labels, most = 46) {
   const ticktext = labels.map((label) => literal(shortened(String(label), most)));
   return { tickvals: labels.map((_, i) => i), ticktext, showgrid: false, fixedrange: true };
 }
-const rowAxis = (labels) => ({ ...labelAxis(labels), range: [labels.length - 0.5, -0.5] });
+const rowAxis = (labels) => ({ ...labelAxis(labels, stacked() ? 22 : 46), range: [labels.length - 0.5, -0.5] });
 
 function labelWidth({ ticktext = ["100%"], title }) {
   const pen = (labelWidth.pen ??= element("canvas").getContext("2d"));
@@ -77,6 +79,15 @@ function drawNext() {
   document.body.ariaBusy = String(waiting.size > 0);
 }
 
+const sizeOf = (plot) => `${plot.clientWidth} ${plot.clientHeight}`;
+const resizer = new ResizeObserver((changes) => {
+  for (const { target: plot } of changes) {
+    if (!plot.clientWidth || sizeOf(plot) === plot.drawn) continue;
+    plot.drawn = sizeOf(plot);
+    Plotly.Plots.resize(plot);
+  }
+});
+
 // A click on a point calls `onclick` with its `customdata`. Zoom lasts while `subject` is the same.
 function chart(id, traces, { xaxis, yaxis, height = 330, caption = "", onclick, subject = id, margin, ...rest }) {
   const [plot, nothing, below] = parts(id);
@@ -92,20 +103,22 @@ function chart(id, traces, { xaxis, yaxis, height = 330, caption = "", onclick, 
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     hoverlabel: { bgcolor: INK, bordercolor: INK, font: { color: "#fff" }, align: "left" },
     hovermode: "closest",
+    autosize: true,
     uirevision: subject,
     xaxis: axis(xaxis),
     yaxis: axis(yaxis),
-    height,
     ...rest,
   };
-  const config = { responsive: true, displaylogo: false, showTips: false, modeBarButtons: [["toImage", "resetScale2d"]] };
-  const signature = JSON.stringify([traces, layout]);
+  const config = { displaylogo: false, showTips: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+  const signature = JSON.stringify([traces, layout, height]);
   if (plot.signature === signature) return;
   plot.signature = signature;
   if (!waiting.size) setTimeout(drawNext);
   document.body.ariaBusy = "true";
   waiting.set(id, () => {
     Plotly.react(plot, traces.map((trace) => ({ hoverinfo: trace.hovertext ? "text" : "skip", ...trace })), layout, config);
+    plot.drawn ??= sizeOf(plot);
+    resizer.observe(plot);
     plot.removeAllListeners("plotly_click");
     plot.on("plotly_click", ({ points: [point] }) => known(point.customdata) && onclick?.(point.customdata));
   });

@@ -9,7 +9,7 @@ function farmChart(id, { devices, seconds }, points, yaxis, words) {
     const [at, y] = points(device), color = SERIES[i % SERIES.length];
     if (!y?.length) return [];
     const hovertext = y.map((value) => hover(device.name, words.value(value)));
-    return [{ ...curve(literal(shortened(device.name, 24)), { color, width: 1.5 }), mode: "lines+markers", marker: { size: 4 }, x: at.map((time) => time / scale), y, hovertext }];
+    return [{ ...curve(literal(shortened(device.name, 24)), { color, width: 1.5 }), mode: "lines+markers", marker: { size: y.length > 10 ? 4 : 6 }, x: at.map((time) => time / scale), y, hovertext }];
   });
   if (!traces.length) return noChart(id, words.absent);
   chart(id, traces, { height: 270, showlegend: false, yaxis, xaxis: { title: { text: `${unit} of running` }, range: [0, (1.02 * seconds || 1) / scale] }, caption: words.caption });

@@ -79,10 +79,9 @@ function gainCharts(timed) {
     x: Math.log10(highs[i]), y: i, xanchor: "left", xshift: 7, showarrow: false,
     text: study.state === "same" ? "same" : factor(ratios[i]) + (study.state === "faster" ? "" : "?"),
   }));
-  const stacked = matchMedia("(max-width: 900px)").matches;
   const reach = Math.log10(Math.max(3, ...highs));
   chart("gain-ratios", [marks("", { color, size: 7 }, { x: ratios, y: places, error_x, hovertext, customdata })], {
-    ...common, annotations, yaxis: { ...yaxis, showticklabels: stacked, showgrid: true }, margin: stacked ? {} : { l: 4 },
+    ...common, annotations, yaxis: { ...yaxis, showticklabels: stacked(), showgrid: true }, margin: stacked() ? {} : { l: 4 },
     xaxis: { ...logAxis("", [1, 10 ** reach], (value) => `${value}×`), range: [-0.06 * reach, 1.22 * reach] },
     shapes: [{ type: "line", x0: 1, x1: 1, y0: 0, y1: 1, yref: "paper", layer: "below", line: { color: GREY, width: 1 } }],
     caption: open ? "A figure with ? comes from the search alone, and is partly luck." : "",

@@ -25,8 +25,10 @@ function showRoofline(run, scope, chosen) {
   const limits = run.limits[scope.card];
   const timed = scope.studies.filter((study) => study.after_us && study.before_us);
   const shown = timed.filter((study) => study.flops && study.bytes);
-  if (!limits) return noChart("roofline", "No roofline: this card's limits were not measured.");
-  if (!shown.length) return noChart("roofline", "No roofline: nothing here has a time and a count of its operations and bytes.");
+  const absence = !limits ? "this card's limits were not measured" : !shown.length && "nothing timed here has a count of its operations and bytes";
+  fill(byId("no-roofline"), absence && `There is no roofline: ${absence}.`);
+  byId("roofline").hidden = Boolean(absence);
+  if (absence) return;
   const intensity = (study) => study.flops / study.bytes;
   const rate = (study, time) => study.flops / study[time] / 1e3;
   const units = distinct(shown.map((study) => study.unit)).filter((unit) => limits[unit]);

@@ -2,6 +2,11 @@
 
 const trialLink = (key, trial) => (known(trial) ? link(String(trial), () => openTrial(key, trial), "Open this trial") : "");
 
+const marksOf = (study, trial) => [
+  trial.status, trial.baseline && "baseline", study.state === "faster" && study.best === trial.trial && "winner",
+  study.replayed && "replayed", trial.stopped_early && "stopped early",
+].filter(Boolean);
+
 function showSamples(study, trial) {
   const series = [
     [trial.finals_us?.length ? "In the search" : "Samples", trial.samples_us, PALE],
@@ -22,10 +27,6 @@ async function openTrial(key, number) {
   const [search, detail] = await Promise.all([searchOf(key), load(`trial/${number}`)]);
   const row = search.rows.find((each) => each.trial === number);
   const trial = detail ?? { ...row, config: valuesOf(search.parameters, row), resources: valuesOf(search.resources, row), metrics: valuesOf(search.metrics, row) };
-  const words = [
-    trial.status, trial.baseline && "baseline", study.state === "faster" && study.best === number && "winner",
-    study.replayed && "replayed", trial.stopped_early && "stopped early",
-  ];
   const part = (title, values) => {
     const short = Object.entries(values ?? {}).map(([name, value]) => [name, typeof value === "number" && title !== "Config" && !Number.isInteger(value) ? digits(value) : value]);
     return short.length ? [element("h3", {}, title), chips(settings(Object.fromEntries(short)))] : [];
@@ -33,7 +34,7 @@ async function openTrial(key, number) {
   byId("trial-title").textContent = `Trial ${number}${known(trial.time_us) ? `: ${duration(trial.time_us)}${trial.finals_us?.length ? " in the search" : ""}` : ""}`;
   fill(
     byId("trial-facts"),
-    element("p", {}, words.filter(Boolean).map(badge), " ", element("span.muted", {}, [study.dispatch, study.size, study.place, trial.device].filter(Boolean).join(" · "))),
+    element("p", {}, marksOf(study, trial).map(badge), " ", element("span.muted", {}, [study.dispatch, study.size, study.place, trial.device].filter(Boolean).join(" · "))),
     trial.message && element("pre.message", {}, trial.message),
     part("Config", trial.config), part("Resources", trial.resources), part("Metrics", trial.metrics), part("Conditions", trial.conditions),
   );

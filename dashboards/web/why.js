@@ -47,7 +47,7 @@ function whyNoTimes(study) {
 
 function showWinner(study) {
   const outcome = {
-    faster: `takes ${duration(study.after_us)}, against the baseline's ${duration(study.before_us)}.`,
+    faster: `takes ${duration(study.after_us)}, against the baseline's ${duration(study.before_us)}${study.replayed ? "" : ", in the finals"}.`,
     same: `is the baseline, at ${duration(study.after_us)}. No candidate was shown to be faster.`,
     unconfirmed: `leads the search at ${duration(study.after_us)}. It has not met the baseline in finals.`,
   }[study.state];
@@ -121,6 +121,7 @@ function showParallel({ study, search, rows, varied }) {
   const shown = [...rest, ...fast];
   const ends = { ...trialPoints(search, shown, () => axes.length - 1), y: shown.map(axes.at(-1).height), showlegend: false };
   const labels = axes.flatMap((axis, x) => axis.ticks.map(([y, text]) => ({ x, y, text: ` ${literal(shortened(text, 14))}` })));
+  const width = byId("parallel").clientWidth;
   const column = (name) => labels.map((label) => label[name]);
   chart("parallel", [
     lines("Slower trials", rest, `rgba(150,163,180,${rest.length > 80 ? 0.2 : 0.4})`, 1, 0.06),
@@ -130,7 +131,7 @@ function showParallel({ study, search, rows, varied }) {
     { type: "scatter", mode: "text", x: column("x"), y: column("y"), text: column("text"), textposition: "middle right", showlegend: false, textfont: { color: INK, size: 11, weight: 600 } },
   ], {
     height: 360, margin: { l: 30, r: 4 }, onclick: (trial) => openTrial(study.key, trial), yaxis: { visible: false, range: [-0.05, 1.05], fixedrange: true },
-    xaxis: { ...labelAxis(axes.map((axis) => axis.name), 18), ...(axes.length * 95 > byId("parallel").clientWidth && CROWDED), showgrid: true, gridcolor: "#7a8699", range: [-0.1, (axes.length - 1) * 1.06 + 0.05] },
+    xaxis: { ...labelAxis(axes.map((axis) => axis.name), 18), ...(axes.length * 95 > width && CROWDED), showgrid: true, gridcolor: "#7a8699", range: [-0.1, (axes.length - 0.9) / (1 - 60 / (width - 66)) - 0.1] },
     caption: `${sampled(shown, rows)}Each line is a trial. Where the blue lines meet, the fast trials agree.`,
   });
 }
@@ -152,18 +153,17 @@ function showResource(id, { study, search, rows }, resource, absent) {
 }
 
 function showTrials(study, search) {
-  const roles = (row) => [row.status, row.baseline && "baseline", row.trial === study.best && study.state === "faster" && "winner"];
   const figure = (column) => numberColumn(column.name, column.value, optional((value) => (Number.isInteger(value) ? String(value) : digits(value))));
   const several = search.devices.filter(Boolean).length > 1;
   table("trial-table", [
     { ...numberColumn("Trial", (row) => row.trial, String), cell: (row) => trialLink(study.key, row.trial) },
-    badgeColumn("Status", (row) => roles(row).filter(Boolean)),
-    timeColumn(study.replayed ? "Replayed time" : "Time", (row) => row.time_us),
+    badgeColumn("Status", (row) => marksOf(study, row)),
+    timeColumn("Time", (row) => row.time_us),
     ...search.parameters.map(({ name, value, levels }) => ({ label: name, value, number: typeof levels[0] === "number" })),
     ...[...search.metrics, ...search.resources].map(figure),
     { label: "Device", value: (row) => (several ? row.device : "") },
   ], search.rows, {
-    sort: study.replayed ? "Replayed time" : "Time", example: "time<2ms status=ok", empty: "No trial has finished yet.",
+    sort: "Time", example: "time<2ms status=ok", empty: "No trial has finished yet.",
     caption: (search.rows.length < search.total ? `The fastest ${count(search.rows.length)} of ${count(search.total)}. ` : "") +
       (search.records.length && !study.replayed ? "These are the trials' own times. The verdict rests on the finals." : ""),
   });
