@@ -74,6 +74,16 @@ class Candidates:
         self.open[place] = False
         return self.x[place]
 
+    def beside(self, config: Config) -> dict[str, list[int]]:
+        """The places of a config's open neighbours, by the parameter in which they differ."""
+        found: dict[str, list[int]] = {}
+        for near in self._space.neighbours(config, far=True) if config in self._space else ():
+            place = self._places.get(self._encoding.key(near))
+            if place is not None and self.open[place]:
+                name = next(name for name in config if near.get(name) != config[name])
+                found.setdefault(name, []).append(place)
+        return found
+
     def surround(self, config: Config) -> bool:
         """Add a config's neighbours. False if that has been done, or there is no need."""
         if self.whole or (key := self._encoding.key(config)) in self._visited:

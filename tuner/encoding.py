@@ -10,6 +10,7 @@ from tilefarm.tuner.surrogate import SCALE, SWITCH, Array
 
 # A config's values in the order of a space's parameters, with None where one does not apply.
 Key = tuple[Setting | None, ...]
+ROUND_SIZES = 3
 
 
 class _Parameter:
@@ -57,7 +58,11 @@ class Encoding:
         self.kinds = [kind for parameter in self._parameters for kind in parameter.kinds]
         self.width = len(self.kinds)
         ends = np.cumsum([parameter.width for parameter in self._parameters], dtype=int)
-        self.flags = ends[[parameter.flagged for parameter in self._parameters]] - 1
+        self._flags = ends[[parameter.flagged for parameter in self._parameters]] - 1
+
+    def roundness(self, x: Array) -> Array:
+        """Each row's powers of two. Among many sizes, few will mind, so each counts for less."""
+        return x[:, self._flags].sum(1) * (ROUND_SIZES / max(ROUND_SIZES, len(self._flags)))
 
     def key(self, config: Config) -> Key:
         return tuple(map(config.get, self.names))

@@ -19,7 +19,7 @@ from tilefarm.codegen.space import Config, Domain
 from tilefarm.tuner.candidates import Candidates
 from tilefarm.tuner.encoding import Encoding, Key
 from tilefarm.tuner.surrogate import Array, Posterior, Surrogate, expected_gain
-from tilefarm.tuner.transfer import Source, digest, ranks, standard
+from tilefarm.tuner.transfer import NOISE, Source, digest, ranks, standard
 
 History = Callable[[], Sequence[Source]]
 
@@ -29,11 +29,16 @@ MOST_CANDIDATES = 4000  # of a large space
 LEADERS, CLIMBS, SHORTLIST = 5, 2, 300
 MODELLED = 300  # trials
 REFIT_GROWTH = 1.4
-DARING = 1.4  # The model is surer of itself than it should be, by this much.
+# In turn, the model's deviations are multiplied by these. Bold picks find other basins, of which
+# kernels have many, and a wary one finds the bottom of the best so far.
+DARING = (1.5, 1.5, 0.4)
+# After this many trials without a gain, one bold pick in two tests a habit: see `_habit`.
+STALLED, RECENT = 8, 12
+POWER = 1.5  # of the ranks, to spread out the fast end
 # What each power of two is expected to add to a config's standardised rank, and to the logarithm
 # of its odds of being a random start. The first is a prior mean, and the data overrule it.
-ROUND_BONUS, ROUND_ODDS = 0.2, 2.0
-TRUST = 0.5  # the same for history's mean score
+ROUND_BONUS, ROUND_ODDS = 0.1, 1.5
+TRUST = 0.5  # the prior mean of a config that all of history likes best
 
 _blas = functools.cache(ThreadpoolController)
 
@@ -54,7 +59,8 @@ class Guide:
         self._times: list[float] = []  # NaN while it runs, and infinity if it failed
         self._withdrawn: set[int] = set()
         self._new: dict[int, Array | None] = {}  # trials that the posterior lacks, with their rows
-        self._finished = 0
+        self._finished = self._gained = 0  # counts of results: now, and at the last gain
+        self._leader: int | None = None
         self._noted = self._advised = self._fitted = 0  # trials
         self._model: Surrogate | None = None
         self._posterior: Posterior | None = None
@@ -74,6 +80,11 @@ class Guide:
         place = self._tried[self._encoding.key(config)]
         self._finished += math.isnan(self._times[place])
         self._times[place] = math.inf if time is None or math.isnan(time) else time
+        best = math.inf if self._leader is None else self._times[self._leader]
+        if time is not None and time < best:
+            self._leader = place
+            if time + abs(time) * (NOISE - 1) < best:
+                self._gained = self._finished
 
     def withdraw(self, config: Config) -> None:
         """No result will come for a config that was started. It is not proposed again."""
@@ -123,7 +134,9 @@ class Guide:
         if candidates.advice and past_guesses <= ADVISED and self._advised < ADVISED:
             self._posterior = None
             return self._advised_start()
-        starting = past_guesses < RANDOM_STARTS * bool(self._guesses) or len(self._configs) < STARTS
+        # A large space gets a start for each parameter.
+        least = STARTS if candidates.whole else max(STARTS, len(candidates.configs[0]))
+        starting = past_guesses < RANDOM_STARTS * bool(self._guesses) or len(self._configs) < least
         if starting or not (candidates.advice or self._informed()):
             self._posterior = None
             return self._random_start()
@@ -147,7 +160,7 @@ class Guide:
 
     def _random_start(self) -> Config:
         candidates = self._candidates
-        rounds = candidates.x[:, self._encoding.flags].sum(1)
+        rounds = self._encoding.roundness(candidates.x)
         # The odds fade, in case it is just those configs that keep failing.
         odds = np.exp(ROUND_ODDS * (rounds - rounds.max()) * (len(self._configs) < 4 * STARTS))
         sums = np.cumsum(odds * candidates.open / candidates.cost**2)
@@ -157,14 +170,14 @@ class Guide:
         """The prior mean."""
         scores = self._candidates.scores(x)
         trusted = TRUST * scores.sum(1) / max(1, scores.shape[1])
-        return ROUND_BONUS * x[:, self._encoding.flags].sum(1) + trusted
+        return ROUND_BONUS * self._encoding.roundness(x) + trusted
 
     def _residuals(self) -> Array:
         """The modelled trials' standardised ranks less the prior mean. NaN for those that run."""
         y = np.array([self._times[place] for place in self._modelled])
         if (ended := ~np.isnan(y)).any():
             prior = self._known_prior[ended]
-            y[ended] = standard(ranks(y[ended])) - prior + prior.mean()
+            y[ended] = standard(ranks(y[ended]) ** POWER) - prior + prior.mean()
         return y
 
     def _update(self) -> None:
@@ -208,13 +221,33 @@ class Guide:
         candidates, y = self._candidates, self._residuals()
         for place in np.argsort(-np.nan_to_num(y + self._known_prior, nan=-math.inf))[:LEADERS]:
             candidates.surround(self._configs[self._modelled[place]])
+        if (among := self._habit()) is not None:
+            return self._score(y, among)
         for climbs_left in reversed(range(CLIMBS + 1)):
-            best = self._score(y)
+            best = self._score(y, candidates.open)
             if not climbs_left or not candidates.surround(candidates.configs[best]):
                 break
         return best
 
-    def _score(self, y: Array) -> int:
+    def _habit(self) -> Array | None:
+        """The leader's neighbours along the parameter that recent trials have varied least.
+
+        A model that has blamed the wrong parameter never tests the right one again by itself.
+        """
+        stalled = self._finished - self._gained >= STALLED
+        if self._leader is None or not stalled or len(self._configs) % len(DARING):
+            return None
+        leader, recent = self._configs[self._leader], self._configs[-RECENT:]
+        self._candidates.surround(leader)
+        if not (near := self._candidates.beside(leader)):
+            return None
+        names = self._rng.sample(list(near), len(near))
+        name = max(names, key=lambda name: sum(c.get(name) == leader[name] for c in recent))
+        among = np.zeros(len(self._candidates.open), bool)
+        among[near[name]] = True
+        return among
+
+    def _score(self, y: Array, among: Array) -> int:
         """The place of the candidate with the most expected improvement for its cost."""
         candidates = self._candidates
         assert self._posterior
@@ -223,14 +256,13 @@ class Guide:
             self._prior = np.append(self._prior, self._expected(x))
         mean, spread, known = self._posterior.given(y)
         # The best time so far is partly luck, so the mark to beat is the model's own best.
-        mean, spread, known = mean + self._prior, spread * DARING, known + self._known_prior
+        mean, known = mean + self._prior, known + self._known_prior
+        spread *= DARING[len(self._configs) % len(DARING)]
         mark = mean.max() if np.isnan(y).all() else known[~np.isnan(y)].max()
-        hopes = np.where(
-            candidates.open, mean + 2 * spread - np.log(candidates.cost) / 2, -math.inf
-        )
+        hopes = np.where(among, mean + 2 * spread - np.log(candidates.cost) / 2, -math.inf)
         short = np.argpartition(-hopes, min(SHORTLIST, len(hopes) - 1))[:SHORTLIST]
         self._gains = np.full(len(hopes), -1.0)
-        short = short[candidates.open[short]]
+        short = short[among[short]]
         self._gains[short] = (
             expected_gain(mean[short] - mark, spread[short]) / candidates.cost[short]
         )

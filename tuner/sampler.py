@@ -37,11 +37,12 @@ class Sampler(optuna.samplers.BaseSampler):
         tried: Source | None = None,
     ) -> None:
         """`tried` holds results for this very problem that the study lacks."""
-        self._space, self._rng, self._tried = space, random.Random(seed), tried
+        self._space, self._tried = space, tried
+        self._seed = random.Random().getrandbits(32) if seed is None else seed
         if not callable(history):
             history = [self._source(study) for study in history].copy
         self._history, self._lock = history, threading.RLock()
-        self._random = optuna.samplers.RandomSampler(self._rng.getrandbits(32))
+        self._random = optuna.samplers.RandomSampler(self._seed % 2**32)
         self._follow(None)
 
     def _follow(self, study: optuna.Study | None) -> None:
@@ -60,7 +61,7 @@ class Sampler(optuna.samplers.BaseSampler):
         self._follow(None)
 
     def reseed_rng(self) -> None:
-        self._rng.seed()
+        self._seed = random.Random().getrandbits(32)
         self._random.reseed_rng()
 
     def infer_relative_search_space(
@@ -71,6 +72,7 @@ class Sampler(optuna.samplers.BaseSampler):
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        self._raise_error_if_multi_objective(study)
         return {}
 
     def sample_independent(
@@ -81,9 +83,9 @@ class Sampler(optuna.samplers.BaseSampler):
         param_distribution: BaseDistribution,
     ) -> Any:
         """A whole config is chosen for a trial's first parameter, and answers the others."""
+        self._raise_error_if_multi_objective(study)
         with self._lock:
             if self._study != (study.study_name, id(study._storage)):
-                self._raise_error_if_multi_objective(study)
                 self._follow(study)
             if trial.number not in self._chosen:
                 config = self._caught_up(study).ask()
@@ -130,7 +132,7 @@ class Sampler(optuna.samplers.BaseSampler):
         assert space
         if self._guide is None:
             # Processes that share a seed and a study must not start alike.
-            seed = self._rng.getrandbits(32) + len(trials)
+            seed = self._seed + len(trials) - 1
             self._guide, self._ended, news = Guide(space, seed, self._history), set(), trials
             for result in (
                 zip(self._tried.configs, self._tried.times, strict=True) if self._tried else ()

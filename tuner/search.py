@@ -1,12 +1,13 @@
 """One study's search, as an Optuna study that is asked for configs and told their times."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import inspect
 import itertools
 import random
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import optuna
@@ -97,6 +98,17 @@ def rebuild(
     return study, distributions
 
 
+def _as_drawn(space: Domain, stored: Iterable[Trial]) -> Iterator[Trial]:
+    """The trials that have this space's parameters, with those in the order that samplers meet."""
+    for trial in stored:
+        with contextlib.suppress(KeyError):
+            if (
+                trial.config
+                and (config := space.assemble(trial.config.__getitem__)) == trial.config
+            ):
+                yield dataclasses.replace(trial, config=config)
+
+
 class Search:
     """`stored` are the study's trials so far. Only the default sampler learns from `history`."""
 
@@ -121,7 +133,7 @@ class Search:
         # These two learn nothing, and Optuna's books would be nearly all of their cost.
         self._study = None
         if name not in ("random", "exhaustive") and space.points:
-            data = [trial for trial in stored if trial.config]
+            data = list(_as_drawn(space, stored))
             if (sampler := sampler_for(choice, seed)) is None:
                 tried = Source([t.config for t in data], [t.adjusted_us for t in data])
                 sampler, data = Sampler(space, seed, history, tried), []
