@@ -21,7 +21,7 @@ from tilefarm.tuner.lineup import Lineup
 from tilefarm.tuner.progress import Progress
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Job, Task
-from tilefarm.tuner.trying import BASELINE_SECONDS, Trying, _outcome
+from tilefarm.tuner.trying import BASELINE_SECONDS, Trying, outcome_of
 from tilefarm.workers import strict, timing
 from tilefarm.workers.jobs import Outcome
 
@@ -139,7 +139,7 @@ class _Bench:
                 assert entry.kernel
                 measure = study.measurement(entry.kernel, self.trying.oracle(study), None, seconds)
                 block = partial(strict.block, measure, max(0, due - time.monotonic()), seconds)
-                outcome = yield from _outcome(Job(block, seconds, study.card, device))
+                outcome = yield from outcome_of(Job(block, seconds, study.card, device))
                 busy += outcome.busy_s * bool(turn)  # The first round also makes the inputs.
                 if outcome.status == "ok":
                     entry.blocks.append(outcome)

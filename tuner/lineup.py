@@ -123,7 +123,7 @@ def _counterparts(planned: plan.Plan, store: Store) -> Iterator[tuple[Study, str
 
 
 def _sweep_of(store: Store, spare: Path) -> SweepFile:
-    """A program that is no longer on disk is written to `spare`, from the run's own copy."""
+    """MLIR that is no longer on disk is written to `spare`, from the run's own copy."""
     records.refuse_replayed(store)
     if not store.fact("sweep"):
         raise InputError(f"{store.folder} holds no sweep yet")
@@ -132,7 +132,7 @@ def _sweep_of(store: Store, spare: Path) -> SweepFile:
     if store.fact("subject"):
         subject = records.subject(store)
         keys["input"] = subject.name
-        if Path(subject.name).is_absolute() and not Path(subject.name).exists():
+        if subject.shapes is None and not Path(subject.name).exists():
             keys["input"] = spare / f"{Path(subject.name).stem}.mlir"
             keys["input"].write_bytes(subject.source)
     home = Path(store.fact("file", ["."])[0])

@@ -141,6 +141,3 @@ def outcome_of(job: Job) -> Task[Outcome]:
     except TilefarmError as error:
         return Outcome("invalid", str(error))
     return outcome
-
-
-_outcome = outcome_of
