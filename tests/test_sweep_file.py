@@ -66,6 +66,8 @@ def test_other_spellings_give_the_same_sweep(load, text):
         (CLEAN, "", "a sweep is a mapping"),
         (CLEAN, "input: " + "[" * 5000, "deep"),
         (CLEAN, "input: &a [*a]", "deep"),
+        (CLEAN, "input: [" + "1," * 30_000 + "]", "20000 values"),
+        (CLEAN, f"```yaml\n{CLEAN}```", "take out the ``` lines"),
         (CLEAN, "#" * 100_000, "at most 64 KiB"),
     ],
     ids=lambda value: value[:14],

@@ -21,6 +21,9 @@ WORKGROUP_SIZE = "workgroup_size"
 
 
 def read(file: SweepFile, source: File, local: Farm) -> Own:
+    for key in ("baseline", "function", "include", "exclude", "flag_sets", "parameters"):
+        if getattr(file.sweep, key):
+            raise file.error((key,), "does not apply to the dump of one finished kernel")
     with file.blamed(("input",)):
         job = Job(partial(iree_dump.describe, source.text, source.path), tools.COMPILE_SECONDS)
         dump: Dump = local.call(job)

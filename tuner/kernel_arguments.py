@@ -1,7 +1,6 @@
 """Settles the sizes of a `kernel:` sweep, and its arguments at each."""
 
 import ast
-import io
 import json
 import math
 import re
@@ -53,7 +52,7 @@ def values_in(label: str) -> dict[str, float]:
 
 def sizes_of(file: SweepFile, default: Mapping[str, float] = {}) -> list[Size]:
     found: dict[str, Size] = {}
-    entries = file.sweep.sizes or [default]
+    entries = file.sweep.sizes or [dict(default)]
     names = [name for name in entries[0] if name != "weight"]
     for number, entry in enumerate(entries):
         place, given = ("sizes", number), dict(entry)
@@ -107,7 +106,7 @@ class Arguments:
 
     def __init__(self, file: SweepFile, listed: Sequence[KernelArgument]) -> None:
         self.file, self.listed = file, listed
-        self._files: dict[Path, bytes] = {}
+        self._files: dict[str, bytes] = {}
         for position, entry in enumerate(listed):
             if entry.name in [other.name for other in listed[:position]]:
                 raise file.error(("kernel", "arguments", position), f"{entry.name} is listed twice")
@@ -154,15 +153,13 @@ class Arguments:
         array = Argument(entry.name, entry.dtype, shape, entry.access)
         if entry.file:
             with self.file.blamed((*place, "file")):
-                array = self._loaded(
-                    array, self.file.resolve(entry.file), entry.shape is None, room
-                )
+                array = self._loaded(array, self.file.resolve(entry.file), entry.shape is None)
         if array.size > room:
             total = f"{(MAX_BYTES - room + array.size) / 2**30:,.1f} GiB"
             raise self.file.error(place, f"the arrays take {total}; the limit is {MAX_BYTES >> 30}")
         return array if entry.file else self._filled(place, entry, array, names)
 
-    def _loaded(self, array: Argument, path: Path, any_shape: bool, room: int) -> Argument:
+    def _loaded(self, array: Argument, path: Path, any_shape: bool) -> Argument:
         try:
             stored = np.lib.format.open_memmap(path, "r")  # This reads only the header.
         except (OSError, ValueError, EOFError) as error:
@@ -173,11 +170,14 @@ class Arguments:
             raise InputError(f"{path} holds {stored.dtype.name}, not {array.dtype}")
         if not any_shape and stored.shape != array.shape:
             raise InputError(f"{path} has the shape {list(stored.shape)}")
-        if stored.nbytes <= room and path not in self._files:
-            copy = io.BytesIO()
-            np.save(copy, stored)
-            self._files[path] = copy.getvalue()
-        return replace(array, shape=stored.shape, fill="file", npy=self._files.get(path, b""))
+        return replace(array, shape=stored.shape, fill="file")
+
+    def with_files(self, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
+        """Reading them comes last, so that a refusal does not wait for it."""
+        for entry in self.listed:
+            if entry.file and entry.name not in self._files:
+                self._files[entry.name] = self.file.resolve(entry.file).read_bytes()
+        return tuple(replace(each, npy=self._files.get(each.name, b"")) for each in arguments)
 
     def _filled(
         self, place: Place, entry: KernelArgument, array: Argument, names: Mapping[str, float]
@@ -215,7 +215,8 @@ def setups_of(
     if listed is None:
         return [Setup(size, None, dict(size.values)) for size in sizes]
     arguments = Arguments(file, listed)
-    return [Setup(size, *arguments.settle(size)) for size in sizes]
+    settled = [(size, *arguments.settle(size)) for size in sizes]
+    return [Setup(size, arguments.with_files(found), names) for size, found, names in settled]
 
 
 def script(file: SweepFile, given: str, names: Iterable[str]) -> Script:

@@ -42,6 +42,8 @@ def read(file: SweepFile) -> Own:
         offered = [*fixed, *(argument.name for argument in arguments)]
         own.reference = kernel_arguments.script(file, section.reference, offered)
     if sweep.baseline:
+        if sweep.baseline.dispatch or sweep.baseline.constants is not None:
+            raise file.error(("baseline",), "takes the `arguments` of `kernel`, and no others")
         if not own.values:
             raise file.error(
                 ("baseline",), "needs a `space`, if only of one value, to stand against"
@@ -64,7 +66,7 @@ def _check_names(file: SweepFile, own: Own) -> None:
             raise file.error(("space", name), "is the name of a size or an argument too")
     names = [*own.values, *fixed]
     formulas = kernel_recipe.formulas(file, "kernel", own.recipe, names)
-    formulas += kernel_space.constraints(file, names)
+    kernel_space.constraints(file, names)
     for metric, text in file.sweep.metrics.items():
         with file.blamed(("metrics", metric)):
             parsed = formula.parse(text)
@@ -74,7 +76,7 @@ def _check_names(file: SweepFile, own: Own) -> None:
         used.add(llvm_ir.PRELOAD)
     if own.recipe.language in source.PREPROCESSED:
         used.update(word for each in own.recipe.files for word in re.findall(r"\w+", each.text))
-    own.notes += [f"nothing mentions the parameter {n}" for n in own.values if n not in used]
+    own.notes += [f"the kernel does not use the parameter {n}" for n in own.values if n not in used]
 
 
 def targets(file: SweepFile, recipe: Recipe, devices: Sequence[DeviceInfo]) -> list[str]:

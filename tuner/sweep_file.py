@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pydantic
+import yaml as libyaml
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -22,6 +23,13 @@ from tilefarm.tuner.sweep import Section, Sweep
 MAX_BYTES = 64 << 10
 MAX_VALUES = 20_000  # with every alias expanded
 MAX_DEPTH = 16
+
+_HINTS = {
+    "\N{NO-BREAK SPACE}": "; the file has a no-break space",
+    "```": "; take out the ``` lines",
+    "\n\t": "; indent with spaces, not tabs",
+    "[${": "; inside [...], put ${...} in quotes",
+}
 
 Place = tuple[str | int, ...]
 
@@ -111,6 +119,7 @@ def _parse(path: Path, lines: dict[Place, int]) -> object:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise InputError(f"{path}: a sweep file may have at most {MAX_BYTES >> 10} KiB")
+        _check_limits(path, text)
         yaml = YAML(typ="safe", pure=True)
         _index(path, root := yaml.compose(text), (), lines)
         return root and yaml.constructor.construct_document(root)
@@ -120,11 +129,35 @@ def _parse(path: Path, lines: dict[Place, int]) -> object:
         raise InputError(f"{path}: nested more than {MAX_DEPTH} deep") from None
     except (YAMLError, ValueError, TypeError) as error:
         if mark := getattr(error, "problem_mark", None):
-            hint = "; the file has a no-break space" * ("\N{NO-BREAK SPACE}".encode() in text)
+            hint = "".join(said for marks, said in _HINTS.items() if marks.encode() in text)
             problem = getattr(error, "problem", "")
             raise InputError(f"{path}:{mark.line + 1}: {problem}{hint}") from None
         cause = str(error).splitlines()[0]
         raise InputError(f"{path}: not YAML in UTF-8 or UTF-16: {cause}") from None
+
+
+def _past_limits(path: Path, line: int) -> InputError:
+    return InputError(f"{path}:{line}: over {MAX_VALUES} values, or over {MAX_DEPTH} deep")
+
+
+def _check_limits(path: Path, text: bytes) -> None:
+    """ruamel takes seconds over a file past the limits. libyaml, of YAML 1.1, does not."""
+    values, anchored = 0.0, dict[str | None, float]()
+    opened: list[tuple[Any, float]] = []  # the start of each collection, and the values before it
+    with contextlib.suppress(libyaml.YAMLError):  # Mistakes are for ruamel to report.
+        for event in libyaml.parse(text, libyaml.CSafeLoader):
+            if isinstance(event, libyaml.NodeEvent):  # In a mapping, every other node is a key.
+                keyed = opened and isinstance(opened[-1][0], libyaml.MappingStartEvent)
+                values += 0.5 if keyed else 1
+            if isinstance(event, libyaml.AliasEvent):
+                values += anchored.get(event.anchor, 0)
+            elif isinstance(event, libyaml.CollectionStartEvent):
+                opened.append((event, values))
+            elif isinstance(event, libyaml.CollectionEndEvent):
+                start, before = opened.pop()
+                anchored[start.anchor] = values - before
+            if values > MAX_VALUES or len(opened) > MAX_DEPTH + 1:
+                raise _past_limits(path, event.start_mark.line + 1)
 
 
 def _index(path: Path, node: Node | None, place: Place, lines: dict[Place, int]) -> None:
@@ -133,7 +166,7 @@ def _index(path: Path, node: Node | None, place: Place, lines: dict[Place, int])
         return
     line = lines.setdefault(place, node.start_mark.line + 1)
     if len(place) > MAX_DEPTH or len(lines) > MAX_VALUES:
-        raise InputError(f"{path}:{line}: over {MAX_VALUES} values, or over {MAX_DEPTH} deep")
+        raise _past_limits(path, line)
     if isinstance(node, MappingNode):
         for key, value in node.value:
             if not isinstance(key, ScalarNode):

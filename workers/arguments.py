@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import math
+import sys
 import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +52,7 @@ class Argument:
         """The same on every node, and whatever the other arguments are."""
         rng, count = np.random.default_rng(list(self.name.encode())), math.prod(self.shape or ())
         parts = 2 if self.kind.kind == "c" else 1
-        data: np.ndarray
+        data: Any
         if self.fill == "file":
             data = np.load(io.BytesIO(self.npy))
             data = data.view(self.kind) if data.dtype.kind == "V" else data
@@ -68,7 +69,7 @@ class Argument:
                 rng.standard_normal(parts * count) if self.fill == "normal" else draw(parts * count)
             )
             data = data.view(complex) if parts == 2 else data
-        return data.astype(self.kind, order="C", copy=False).reshape(self.shape or ())
+        return np.asarray(data, self.kind, order="C").reshape(self.shape or ())
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Script:
     function: str
 
     def __call__(self, names: dict[str, Any]) -> object:
-        module = types.ModuleType("__tilefarm_reference__")
+        module = sys.modules["tilefarm_reference"] = types.ModuleType("tilefarm_reference")
         try:
             exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
             function = getattr(module, self.function)
