@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from tilefarm.dashboards.columns import Columns
+from tilefarm.results.comparison import ROLES
 
 LEAST_TRIALS = 8  # Fewer timed trials say nothing of a parameter's importance.
 TEMPLATE = "template"  # Where a space has this parameter, the others belong to its values.
@@ -20,8 +21,9 @@ def _records(times_us: NDArray[Any]) -> NDArray[Any]:
 
 def course(trials: Columns) -> dict[str, Any]:
     records = _records(trials["time_us"])
-    since_best = len(trials) - 1 - int(records[-1]) if len(records) else None
-    return {"since_best": since_best, "failed": int(trials.failed.sum())}
+    searched = not any(ROLES in conditions for conditions in trials["conditions"][:1])
+    since_best = len(trials) - 1 - int(records[-1]) if searched and len(records) else None
+    return {"searched": searched, "since_best": since_best, "failed": int(trials.failed.sum())}
 
 
 def importance(codes: NDArray[Any], times_us: NDArray[Any]) -> float | None:

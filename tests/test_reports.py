@@ -173,6 +173,19 @@ def test_farm_health_leaves_out_a_pause(tmp_path):
     assert (device["busy"], device["use"], device["per_minute"]) == (0.6, [0.6], 7.2)
 
 
+def test_a_benchmark_is_not_shown_as_a_search(farm_run, tmp_path):
+    with writing(tmp_path) as store:
+        add_study(store, "k", "A", [])
+        conditions = {"roles": ["baseline"], "noise": float("nan")}
+        store.put(Trial("s0", {}, "iree", True, "ok", START, time_us=2, conditions=conditions))
+    found = documents_of(tmp_path, tmp_path)
+    assert [(s["searched"], s["since_best"]) for s in found["overview"]["studies"]] == [
+        (False, None)
+    ]
+    assert found["trial/1"]["conditions"] == {"noise": None}
+    assert all(s["searched"] for s in documents_of(farm_run, tmp_path)["overview"]["studies"])
+
+
 def test_what_a_report_holds_is_bounded(farm_run, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "MOST_ROWS", 100)
     monkeypatch.setattr(documents, "MOST_CHARACTERS", 1000)

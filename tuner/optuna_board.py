@@ -13,6 +13,7 @@ from tilefarm.tuner import search
 
 
 def application(folder: str | os.PathLike[str]) -> WSGIApplication:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = optuna.storages.InMemoryStorage()
     with contextlib.closing(Store(Path(folder))) as store:
         for number, study in enumerate(store.studies(), 1):

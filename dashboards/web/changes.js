@@ -49,7 +49,7 @@ function changeChart(both) {
     x: shown.flatMap((row) => [row.a.after_us, row.b.after_us, null]), y: shown.flatMap((_, i) => [i, i, null]), showlegend: false,
   });
   chart("change-times", [stems, points("a", { color: "#7a8699", size: 11 }), points("b", { color: BLUE, size: 10, symbol: "diamond" })], {
-    height: 84 + 27 * Math.max(shown.length, 2), xaxis: logAxis("", stems.x), subject: byId("side-a").value + byId("side-b").value,
+    height: 96 + 27 * Math.max(shown.length, 2), xaxis: logAxis("", stems.x), subject: byId("side-a").value + byId("side-b").value,
     yaxis: { ...rowAxis(shown.map((row) => (sized ? `${row.size} · ${row.label}` : row.label))), showgrid: true },
     caption: both.length > shown.length ? `The ${shown.length} longest of ${both.length}.` : "",
   });

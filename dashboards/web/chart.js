@@ -99,7 +99,7 @@ function chart(id, traces, { xaxis, yaxis, height = 330, caption = "", onclick, 
   const layout = {
     font: { family: FONT, size: 12, color: "#475568" },
     // Plotly's automatic margins would draw each chart twice.
-    margin: { l: Math.min(labelWidth(yaxis), plot.clientWidth / 2), r: 22, t: 30, b: xaxis.title?.text ? 46 : 26, ...margin },
+    margin: { l: Math.min(labelWidth(yaxis), plot.clientWidth / 2), r: 22, t: 42, b: xaxis.title?.text ? 46 : 26, ...margin },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     hoverlabel: { bgcolor: INK, bordercolor: INK, font: { color: "#fff" }, align: "left" },
     hovermode: "closest",

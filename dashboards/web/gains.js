@@ -55,7 +55,7 @@ function gainCharts(timed) {
   byId("gain-times").parentElement.hidden = !timed.length;
   if (!timed.length) return;
   const shown = timed.slice(0, MOST_BARS), places = shown.map((_, i) => i);
-  const common = { height: 84 + 27 * Math.max(shown.length, 2), onclick: (key) => pickStudy(key, "why") };
+  const common = { height: 96 + 27 * Math.max(shown.length, 2), onclick: (key) => pickStudy(key, "why") };
   const customdata = shown.map((study) => study.key), yaxis = rowAxis(shown.map((study) => study.label));
   const bars = (name, time, color) => ({
     type: "bar", orientation: "h", name, y: places, x: shown.map((study) => perRun(study, time)), marker: { color }, customdata,

@@ -3,6 +3,7 @@
 const floorOf = (study) => (study.roofline ? study.roofline * study.time_us : null);
 
 function showProgress(study, search) {
+  if (!study.searched) return noChart("progress", "This run is a benchmark: it timed given configs, and did not search.");
   if (!search.records.length) return noChart("progress", whyNoTimes(study));
   const timed = search.rows.filter((row) => known(row.time_us)), shown = thinned(timed);
   const records = [...search.records, [search.total, search.records.at(-1)[1]]];
@@ -83,7 +84,7 @@ function showHeadroom(run, scope, chosen) {
     { label: "Stopped", wrap: true, value: (study) => study.stopped },
   ], scope.studies.filter((study) => known(study.after_us)), {
     sort: "Left", descending: true, example: "bound=memory",
-    caption: "Since best counts the trials after the fastest one: where it is small, the search was still gaining." +
+    caption: (chosen.searched ? "Since best counts the trials after the fastest one: where it is small, the search was still gaining." : "") +
       (scope.studies.some(floorOf) ? " Left is the time above the roofline, over all launches." : ""),
   });
 }

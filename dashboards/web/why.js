@@ -1,6 +1,6 @@
 // Why does it win?
 
-const MOST_LINES = 200;
+const LEAST_ROWS = 3, MOST_LINES = 200;
 const CROWDED = { tickangle: -40, automargin: true };
 const STUDY_CHARTS = ["importance", "heat", "parallel", "resource", "spills"];
 const sampled = (shown, all) => (shown.length < all.length ? `${count(shown.length)} of ${count(all.length)} timed trials are drawn. ` : "");
@@ -62,7 +62,7 @@ function showImportance({ shares, rows }) {
   const bars = { type: "bar", orientation: "h", y: shares.map((_, i) => i), x: shares.map(([, share]) => share), marker: { color: BLUE } };
   chart("importance", [{ ...bars, text: bars.x.map(percent), textposition: "outside", cliponaxis: false }], {
     yaxis: rowAxis(shares.map(([name]) => name)), xaxis: { tickformat: ".0%", range: [0, Math.max(0.1, 1.12 * bars.x[0])] },
-    height: Math.max(330, 20 * shares.length), margin: { t: 8 }, bargap: shares.length < 5 ? 0.6 : 0.3,
+    height: Math.max(330, 20 * shares.length), margin: { t: 18 }, bargap: shares.length < 5 ? 0.6 : 0.3,
     caption: `The share of the variance in log time that each parameter explains alone, over ${plural(rows.length, "trial")}.`,
   });
 }
@@ -187,8 +187,9 @@ function showWhy(study, search) {
     const places = new Map(codes.map((each, i) => [each, i]));
     return { name, used: codes.map((each) => levels[each]), place: (row) => places.get(code(row)) };
   }).filter(({ used }) => used.length > 1).sort((a, b) => (shareOf.get(b.name) ?? 0) - (shareOf.get(a.name) ?? 0));
-  for (const id of STUDY_CHARTS) byId(id).hidden = !rows.length;
-  if (!rows.length) return;
+  for (const id of STUDY_CHARTS) byId(id).hidden = rows.length < LEAST_ROWS;
+  fill(byId("too-few"), rows.length > 0 && rows.length < LEAST_ROWS && `With ${plural(rows.length, "timed trial")}, there is no pattern to draw.`);
+  if (rows.length < LEAST_ROWS) return;
   const view = { study, search, rows, shares, varied };
   showImportance(view);
   showHeat(view);
