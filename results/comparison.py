@@ -157,7 +157,7 @@ def _judged(old: _Row | None, new: _Row | None, threshold: float) -> dict[str, A
 
 def _samples(trial: Trial, paced: bool) -> list[change.Block]:
     """A GPU's pace is the length of its clock's cycle."""
-    samples, blocks = iter(trial.samples_us), []
+    samples, blocks = iter(trial.samples_us), list[change.Block]()
     for block in trial.conditions[BLOCKS]:
         times = list(itertools.islice(samples, block["samples"]))
         paces = block.get("paces_us") or [1 / (block.get("clock_mhz") or 1)] * len(times)

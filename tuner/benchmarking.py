@@ -74,7 +74,7 @@ def run(lineup: Lineup, folder: Path, farm: Farm, seconds: float, shown: bool) -
         entries = {study: _entries(lineup.configs[study]) for study in plan.studies}
         for study, trial, kernel in lineup.earlier:
             entries[study].append(_Entry(trial.config, kernel=kernel, earlier=trial))
-        cards = defaultdict(dict[Study, list[_Entry]])
+        cards: dict[str, dict[Study, list[_Entry]]] = defaultdict(dict)
         for study, own in entries.items():
             cards[study.card][study] = own
         with running.watching(farm, store, progress):

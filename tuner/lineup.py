@@ -60,7 +60,7 @@ def _completed(study: Study, given: Config) -> Config | None:
 
 
 def _refusal(file: SweepFile, position: int, studies: list[Study]) -> InputError:
-    known = defaultdict(list)
+    known: dict[str, list[object]] = defaultdict(list)
     for name, values in (pair for study in studies for pair in study.space.values().items()):
         known[name] += values
     for name, value in file.sweep.configs[position].items():
