@@ -57,7 +57,7 @@ def _by_interest(overview: dict[str, Any], trials: Columns) -> list[int]:
     numbers = [study["best"] for study in studies if study["best"] is not None]
     numbers += trials["trial"][trials["baseline"]].tolist()
     numbers += [group["trial"] for group in overview["failures"]["groups"]]
-    ranked = []
+    ranked: list[tuple[int, int]] = []
     for own in (trials.of(study["key"]) for study in studies):
         ranked += enumerate(own["trial"][np.argsort(own["time_us"])[:MOST_DETAILED]].tolist())
     return list(dict.fromkeys([*numbers, *(number for _, number in sorted(ranked))]))

@@ -34,7 +34,7 @@ class Server(socketserver.ThreadingMixIn, WSGIServer):
         except OSError as error:
             reason = f"cannot listen on {host}, port {port}: {error.strerror}"
             raise TilefarmError(f"{reason}; see --host and --port") from None
-        self.private = ipaddress.ip_address(self.server_address[0]).is_loopback
+        self.private = ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
         name = f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{self.server_address[1]}/"
         self.set_app(_only_for(application, name) if self.private else application)

@@ -16,8 +16,8 @@ def application(folder: str | os.PathLike[str]) -> WSGIApplication:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = optuna.storages.InMemoryStorage()
     with contextlib.closing(Store(Path(folder))) as store:
-        for number, study in enumerate(store.studies(), 1):
-            name = f"{number}. {study.dispatch}, {study.size}, {study.target}, {study.card}"
+        for study in store.studies():
+            name = f"{study.dispatch}, {study.size}, {study.target}, {study.card}"
             name += " (replayed)" * study.replayed
             rebuilt = search.rebuild(name, study.choices, store.trials(study.key))[0]
             copy = storage.create_new_study(rebuilt.directions, name)

@@ -31,8 +31,10 @@ const duration = optional((us) => {
 });
 const roundTime = (us) => duration(us).replace(/\.0+ |(\.\d*[1-9])0+ /, "$1 ");
 const plural = (n, one, many = `${one}s`) => `${count(n)} ${n === 1 ? one : many}`;
-const interval = (low, high) => (known(low) ? `${ratio(low)} to ${known(high) ? ratio(high) : "∞"}` : "");
-const settings = (config) => Object.entries(config ?? {}).map(([name, value]) => `${name}=${value}`);
+const interval = (low, high) =>
+  known(low) ? `${ratio(low)} to ${known(high) ? ratio(high) : "∞"}` : "";
+const settings = (config) =>
+  Object.entries(config ?? {}).map(([name, value]) => `${name}=${value}`);
 const shortened = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
 const TONES = {
@@ -47,7 +49,12 @@ function badge(word) {
 }
 
 const link = (text, onclick, title = "") => element("button.link", { onclick, title }, text);
-const chips = (texts) => element("div.chips", {}, texts.map((text) => element("span", {}, text)));
+const chips = (texts) =>
+  element(
+    "div.chips",
+    {},
+    texts.map((text) => element("span", {}, text)),
+  );
 
 function meter(share) {
   const bar = element("i");
@@ -66,7 +73,10 @@ function offer(select, options, wanted = select.selectedOptions[0]?.value) {
   const signature = JSON.stringify(options);
   if (select.signature !== signature) {
     select.signature = signature;
-    fill(select, options.map(([value, label]) => element("option", { value }, label)));
+    fill(
+      select,
+      options.map(([value, label]) => element("option", { value }, label)),
+    );
   }
   select.value = options.some(([value]) => value === wanted) ? wanted : options[0]?.[0];
   select.closest("label").hidden = !options.length;

@@ -1,24 +1,46 @@
 // One trial: its config, samples and code.
 
-const trialLink = (key, trial) => (known(trial) ? link(String(trial), () => openTrial(key, trial), "Open this trial") : "");
+const trialLink = (key, trial) =>
+  known(trial) ? link(String(trial), () => openTrial(key, trial), "Open this trial") : "";
 
-const marksOf = (study, trial) => [
-  trial.status, trial.baseline && "baseline", study.state === "faster" && study.best === trial.trial && "winner",
-  study.replayed && "replayed", trial.stopped_early && "stopped early",
-].filter(Boolean);
+const marksOf = (study, trial) =>
+  [
+    trial.status,
+    trial.baseline && "baseline",
+    study.state === "faster" && study.best === trial.trial && "winner",
+    study.replayed && "replayed",
+    trial.stopped_early && "stopped early",
+  ].filter(Boolean);
 
 function showSamples(study, trial) {
   const series = [
     [trial.finals_us?.length ? "In the search" : "Samples", trial.samples_us, PALE],
     ["In the finals", trial.finals_us, BLUE],
-    ["The baseline, in the same rounds", trial.baseline || !trial.finals_us?.length ? [] : trial.baseline_finals_us, GREY],
+    [
+      "The baseline, in the same rounds",
+      trial.baseline || !trial.finals_us?.length ? [] : trial.baseline_finals_us,
+      GREY,
+    ],
   ].filter(([, times]) => times?.length);
   byId("samples").hidden = !series.length;
   if (!series.length) return;
-  const traces = series.map(([name, y, color]) => marks(name, { color, size: 6 }, { x: y.map((_, i) => i + 1), y, hovertext: y.map((time) => duration(time)) }));
+  const traces = series.map(([name, y, color]) =>
+    marks(
+      name,
+      { color, size: 6 },
+      { x: y.map((_, i) => i + 1), y, hovertext: y.map((time) => duration(time)) },
+    ),
+  );
   chart("samples", traces, {
-    height: 230, showlegend: true, subject: trial.trial, caption: study.replayed ? "Replayed from a recorded space." : "",
-    xaxis: { title: { text: "Sample" } }, yaxis: logAxis("", traces.flatMap((trace) => trace.y)),
+    height: 230,
+    showlegend: true,
+    subject: trial.trial,
+    caption: study.replayed ? "Replayed from a recorded space." : "",
+    xaxis: { title: { text: "Sample" } },
+    yaxis: logAxis(
+      "",
+      traces.flatMap((trace) => trace.y),
+    ),
   });
 }
 
@@ -26,23 +48,60 @@ async function openTrial(key, number) {
   const study = state.run.studies.find((each) => each.key === key);
   const [search, detail] = await Promise.all([searchOf(key), load(`trial/${number}`)]);
   const row = search.rows.find((each) => each.trial === number);
-  const trial = detail ?? { ...row, config: valuesOf(search.parameters, row), resources: valuesOf(search.resources, row), metrics: valuesOf(search.metrics, row) };
-  const part = (title, values) => {
-    const short = Object.entries(values ?? {}).map(([name, value]) => [name, typeof value === "number" && title !== "Config" && !Number.isInteger(value) ? digits(value) : value]);
-    return short.length ? [element("h3", {}, title), chips(settings(Object.fromEntries(short)))] : [];
+  const trial = detail ?? {
+    ...row,
+    config: valuesOf(search.parameters, row),
+    resources: valuesOf(search.resources, row),
+    metrics: valuesOf(search.metrics, row),
   };
-  byId("trial-title").textContent = `Trial ${number}${known(trial.time_us) ? `: ${duration(trial.time_us)}${trial.finals_us?.length ? " in the search" : ""}` : ""}`;
+  const part = (title, values) => {
+    const short = Object.entries(values ?? {}).map(([name, value]) => [
+      name,
+      typeof value === "number" && title !== "Config" && !Number.isInteger(value)
+        ? digits(value)
+        : value,
+    ]);
+    return short.length
+      ? [element("h3", {}, title), chips(settings(Object.fromEntries(short)))]
+      : [];
+  };
+  byId("trial-title").textContent =
+    `Trial ${number}${known(trial.time_us) ? `: ${duration(trial.time_us)}${trial.finals_us?.length ? " in the search" : ""}` : ""}`;
   fill(
     byId("trial-facts"),
-    element("p", {}, marksOf(study, trial).map(badge), " ", element("span.muted", {}, [study.dispatch, study.size, study.place, trial.device].filter(Boolean).join(" · "))),
+    element(
+      "p",
+      {},
+      marksOf(study, trial).map(badge),
+      " ",
+      element(
+        "span.muted",
+        {},
+        [study.dispatch, study.size, study.place, trial.device].filter(Boolean).join(" · "),
+      ),
+    ),
     trial.message && element("pre.message", {}, trial.message),
-    part("Config", trial.config), part("Resources", trial.resources), part("Metrics", trial.metrics), part("Conditions", trial.conditions),
+    part("Config", trial.config),
+    part("Resources", trial.resources),
+    part("Metrics", trial.metrics),
+    part("Conditions", trial.conditions),
   );
   const listings = Object.entries(trial.code ?? {}).map(([title, text]) =>
-    element("details", { open: true }, element("summary", {}, title), element("pre", {}, text)));
-  const missing = !detail ? "samples, message or code" : detail.kernel && !listings.length && "code";
-  fill(byId("trial-code"), listings, missing && element("p.banner", {},
-    `To stay small, this file does not hold this trial's ${missing}. See tilefarm dashboard ${state.run.folder}, or tilefarm show ${state.run.folder} ${number}.`));
+    element("details", { open: true }, element("summary", {}, title), element("pre", {}, text)),
+  );
+  const missing = !detail
+    ? "samples, message or code"
+    : detail.kernel && !listings.length && "code";
+  fill(
+    byId("trial-code"),
+    listings,
+    missing &&
+      element(
+        "p.banner",
+        {},
+        `To stay small, this file does not hold this trial's ${missing}. See tilefarm dashboard ${state.run.folder}, or tilefarm show ${state.run.folder} ${number}.`,
+      ),
+  );
   if (!byId("trial").open) byId("trial").showModal();
   byId("trial").scrollTop = 0;
   showSamples(study, trial);
