@@ -144,7 +144,7 @@ def _check_limits(path: Path, text: bytes) -> None:
     """ruamel takes seconds over a file past the limits. libyaml, of YAML 1.1, does not."""
     values, anchored = 0.0, dict[str | None, float]()
     opened: list[tuple[Any, float]] = []  # the start of each collection, and the values before it
-    with contextlib.suppress(libyaml.YAMLError):  # Mistakes are for ruamel to report.
+    try:
         for event in libyaml.parse(text, libyaml.CSafeLoader):
             if isinstance(event, libyaml.NodeEvent):  # In a mapping, every other node is a key.
                 keyed = opened and isinstance(opened[-1][0], libyaml.MappingStartEvent)
@@ -158,6 +158,9 @@ def _check_limits(path: Path, text: bytes) -> None:
                 anchored[start.anchor] = values - before
             if values > MAX_VALUES or len(opened) > MAX_DEPTH + 1:
                 raise _past_limits(path, event.start_mark.line + 1)
+    except libyaml.YAMLError as error:  # Any other mistake is for ruamel to report.
+        if "nesting depth" in str(error):
+            raise RecursionError from None
 
 
 def _index(path: Path, node: Node | None, place: Place, lines: dict[Place, int]) -> None:
