@@ -52,7 +52,7 @@ class Testbed:
     def __init__(self, folder: Path) -> None:
         isolate(folder)
         self.folder, self.work = folder, folder / "work"
-        self.work.mkdir()
+        self.work.mkdir(exist_ok=True)
         os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
         os.environ.update(
             RAY_AUTH_MODE="token",
@@ -92,7 +92,14 @@ class Node:
         variables = {"PYTHONPATH": ":".join(map(str, path)), "TMPDIR": str(self.temporary)}
         variables["CUDA_VISIBLE_DEVICES"] = str(self.number)
         join = ["--address", ADDRESS, "--node-ip-address", self.address, "--num-cpus", "1"]
-        self.bed.ray([*self._inside, "ray", "start", *join, *SMALL], variables)
+        for tries_left in reversed(range(4)):  # On a busy machine, Ray's own start-up may time out.
+            try:
+                self.bed.ray([*self._inside, "ray", "start", *join, *SMALL], variables)
+                return
+            except subprocess.CalledProcessError:
+                self.kill()
+                if not tries_left:
+                    raise
 
     def processes(self, part: str = "") -> list[int]:
         """Those on this node that have `part` in their command."""
