@@ -24,7 +24,7 @@ kernel:
     - {name: n, dtype: int32, value: 4096}
     - {name: x, dtype: float32, shape: [n]}
     - {name: y, dtype: float32, shape: [n], access: out}
-space: {WORK: [100, 1], WRONG: [0, 1]}
+space: {WORK: [20, 1], WRONG: [0, 1]}
 """
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
@@ -44,7 +44,7 @@ def first(tmp_path_factory):
 def test_listed_configs_are_checked_and_timed_in_blocks(first):
     table = first.trials()
     assert (first.folder.name, list(table.status)) == ("k-bench", ["ok", "ok", "wrong_result"])
-    assert list(table.param_WORK) == [100, 1, 100]
+    assert list(table.param_WORK) == [20, 1, 20]
     assert list(first.best().trial) == [2]
     with contextlib.closing(Store(first.folder)) as store:
         trial = store.trial(1)
@@ -54,7 +54,7 @@ def test_listed_configs_are_checked_and_timed_in_blocks(first):
 
 
 def test_a_run_is_timed_again_from_its_files_as_they_are_now(first):
-    (first.folder.parents[1] / "k.c").write_text(SOURCE % 30)
+    (first.folder.parents[1] / "k.c").write_text(SOURCE % 10)
     second = tilefarm.bench(first, "again", seconds=0, against=first, progress=False)
     assert len(second.trials()) == 3
     found = tilefarm.compare(first, second)

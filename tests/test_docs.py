@@ -46,6 +46,7 @@ def kind_of(page):
 def command_lines():
     for page in PAGES:
         text = "".join(blocks(page, "sh", "bash", "console")).replace("\\\n", " ")
+        text += "".join(re.findall(r"^    (tilefarm .*\n)", PAGES[page], re.M))  # an indented block
         for line in re.findall(r"(?:^|&& |^\$ )tilefarm ([^\n|>&]*)", text, re.M):
             yield page, shlex.split(line, comments=True)
 
@@ -100,7 +101,7 @@ def test_commands(sandbox):
     assert {"run", "bench", "trials", *LATE[:2]} <= {form["command"] for form in ordered}
     for form in ordered:
         Path("new.yaml").unlink(missing_ok=True)
-        if form["command"] != "run":  # The fixture has run both.
+        if form["command"] not in ("run", "extract"):  # The fixture and test_cli.py run these.
             getattr(commands, form["command"])(Namespace(**form))
             assert not form.get("out") or Path(form["out"]).exists()
 
