@@ -156,7 +156,7 @@ def _check_limits(path: Path, text: bytes) -> None:
             elif isinstance(event, libyaml.CollectionEndEvent):
                 start, before = opened.pop()
                 anchored[start.anchor] = values - before
-            if values > MAX_VALUES or len(opened) > MAX_DEPTH + 1:
+            if event.start_mark and (values > MAX_VALUES or len(opened) > MAX_DEPTH + 1):
                 raise _past_limits(path, event.start_mark.line + 1)
     except libyaml.YAMLError as error:  # Any other mistake is for ruamel to report.
         if "nesting depth" in str(error):
