@@ -1,6 +1,6 @@
 """Times `tilefarm report` on made-up runs of 100,000 trials, and Chromium on the result.
 
-python benchmarks/report_speed.py [--trials N]
+python benchmarks/report_speed.py [--trials N] [--repeats N]
 """
 
 import argparse
@@ -21,7 +21,6 @@ CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync", "--no-proxy-server"]
 FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-REPEATS = 3
 
 
 @contextlib.contextmanager
@@ -42,13 +41,14 @@ def drawn(page) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100_000)
-    trials = parser.parse_args().trials
-    print(f"{trials:,} trials; medians of {REPEATS}\nstudies  command (s)  page (s)  file (MB)")
+    parser.add_argument("--repeats", type=int, default=3)
+    trials, repeats = vars(parser.parse_args()).values()
+    print(f"{trials:,} trials; medians of {repeats}\nstudies  command (s)  page (s)  file (MB)")
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         for studies in (1, 100):
             run = synthetic.write(Path(scratch, f"{studies}"), trials // studies, studies, {"A": 1})
             out, writing, showing = run / "report.html", [], []
-            for _ in range(REPEATS):
+            for _ in range(repeats):
                 start = time.perf_counter()
                 command = [sys.executable, "-m", "tilefarm", "report", run, "-o", out]
                 subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
