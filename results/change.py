@@ -4,7 +4,9 @@ Dividing by a reference's time would not do: a busy neighbour doubles one kernel
 another's alone. So the reference only says which moments were alike, and like is held against like.
 """
 
+import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +20,7 @@ STRETCH = 6  # Neighbouring blocks share their luck, so they are resampled this 
 PARTS = 4  # of a block, each a moment: the machine changes within milliseconds
 RESAMPLES = 200
 # The interval allows for the standard error, and for a share of the scatter between like moments:
-# what causes that scatter can also last for a whole run. These were fitted to cover 95% of pairs.
+# what causes that scatter can also last for a whole run. Both were fitted to measurements.
 ERRORS, SCATTER = 1.5, 0.65
 
 
@@ -50,41 +52,45 @@ def between(before: Sequence[Block], after: Sequence[Block]) -> Change:
 
     Each side needs several blocks, in the order in which they were taken.
     """
-    rng = np.random.default_rng(0)
-    (old, old_counts), (new, new_counts) = _moments(before, rng), _moments(after, rng)
+    (old, old_stretch), (new, new_stretch) = _moments(before), _moments(after)
     ratios, gaps = np.moveaxis(new[None] - old[:, None], -1, 0)
-    likeness = 1 / (1 + (gaps / ALIKE) ** 4)
+    likeness = 1 / (1 + np.square(np.square(gaps / ALIKE)))
     i, j = np.nonzero(likeness > likeness.max() * 1e-3)
-    weights = old_counts[:, i] * new_counts[:, j] * likeness[i, j]
-    medians = _medians(ratios[i, j], weights[weights.any(axis=1)])
-    gap = _medians(gaps[i, j], weights[:1])[0]
-    scatter = _medians(abs(ratios[i, j] - medians[0]), weights[:1])[0]
-    spread = math.hypot(ERRORS * medians.std(), SCATTER * scatter)
+    ratios, gaps, weights = ratios[i, j], gaps[i, j], likeness[i, j]
+    middle, gap = _median(ratios, weights), _median(gaps, weights)
+    error = _standard_error(ratios, weights, old_stretch[i], new_stretch[j])
+    spread = math.hypot(ERRORS * error, SCATTER * _median(abs(ratios - middle), weights))
     # What is left of the gap has moved the ratio by an amount that only the kernel knows.
-    low, high = sorted([medians[0], medians[0] - MOST_SENSITIVE * gap])
-    return Change(*map(math.exp, (medians[0] - gap, low - spread, high + spread, gap)))
+    low, high = sorted([middle, middle - MOST_SENSITIVE * gap])
+    return Change(*map(math.exp, (middle - gap, low - spread, high + spread, gap)))
 
 
-def _moments(blocks: Sequence[Block], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The logarithms of each moment's time and pace, and how often it counts in each resample."""
-    parts = [
-        (number, np.median(part, axis=1))
-        for number, block in enumerate(blocks)
-        for part in np.array_split(np.log(np.maximum(block, 1e-6)), min(PARTS, len(block[0])), 1)
-    ]
-    numbers, moments = zip(*parts, strict=True)
-    return np.array(moments), _resampled(len(blocks), rng)[:, numbers]
+def _moments(blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray]:
+    """The logarithms of each moment's time and pace, and the number of its stretch."""
+    moments, numbers = [], []
+    for number, block in enumerate(blocks):
+        times, paces = np.log(np.maximum(block, 1e-6)).tolist()
+        parts = min(PARTS, len(times))
+        for start, end in itertools.pairwise(len(times) * n // parts for n in range(parts + 1)):
+            moments.append([statistics.median(each[start:end]) for each in (times, paces)])
+            numbers.append(number)
+    stretches = max(len(blocks) // STRETCH, min(len(blocks), 4))
+    return np.array(moments), np.array(numbers) * stretches // len(blocks)
 
 
-def _resampled(blocks: int, rng: np.random.Generator) -> np.ndarray:
-    """How often each block counts in each resample. The first has every block once."""
-    stretches = max(blocks // STRETCH, min(blocks, 4))
-    counts = rng.multinomial(stretches, [1 / stretches] * stretches, RESAMPLES)
-    counts[0] = 1
-    return counts[:, np.arange(blocks) * stretches // blocks]
+def _median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
 
 
-def _medians(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    order = np.argsort(values)
-    totals = weights[:, order].cumsum(axis=1)
-    return values[order][(totals < totals[:, -1:] / 2).sum(axis=1)]
+def _standard_error(
+    ratios: np.ndarray, weights: np.ndarray, old: np.ndarray, new: np.ndarray
+) -> float:
+    """Of the median, by a bootstrap over each run's stretches. Ratios are binned, for speed."""
+    levels, bins = np.unique(np.round(ratios, 3), return_inverse=True)
+    totals = np.zeros((old.max() + 1, new.max() + 1, len(levels)))
+    np.add.at(totals, (old, new, bins), weights)
+    rng = np.random.default_rng(0)
+    drawn = (rng.multinomial(n, [1 / n] * n, RESAMPLES) for n in totals.shape[:2])
+    below = np.tensordot(np.einsum("ri,rj->rij", *drawn), totals.cumsum(axis=2))
+    below = below[below[:, -1] > 0]
+    return float(levels[(below < below[:, -1:] / 2).sum(axis=1)].std())

@@ -134,6 +134,8 @@ class Run:
 
         with self._store() as store:
             kernel = records.kernel(store, store.trial(int(trial)))
+        if emit == "llvm" and not kernel.llvm:
+            raise InputError(f"trial {trial} was not compiled through LLVM IR; use --emit asm")
         return kernel.llvm if emit == "llvm" else kernel.asm
 
     def report(self, out: StrPath, *, against: StrPath | None = None) -> None:
