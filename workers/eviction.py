@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import time
 from collections.abc import Callable, Sequence
 
 import llvmlite.binding as llvm
@@ -13,6 +12,7 @@ from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.builder import Function
 from tilefarm.codegen.llvm.cpu import LINE_BYTES
 from tilefarm.codegen.llvm.values import I8, I64, VOID
+from tilefarm.workers import stopwatch
 
 
 @functools.cache
@@ -31,11 +31,9 @@ def _evictor() -> tuple[object, Callable[[int, int], None]]:
 
 def timed(launch: Callable[[int], None], launches: int, weights: Sequence[np.ndarray]) -> float:
     """The microseconds per launch. Before each, and off the clock, `weights` leave the caches."""
-    evict, total = _evictor()[1], 0
+    evict, total = _evictor()[1], 0.0
     for _ in range(launches):
         for array in weights:
             evict(array.ctypes.data, array.nbytes)
-        start = time.perf_counter_ns()
-        launch(1)
-        total += time.perf_counter_ns() - start
-    return total / 1000 / launches
+        total += stopwatch.elapsed_us(functools.partial(launch, 1))
+    return total / launches
