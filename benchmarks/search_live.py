@@ -104,5 +104,6 @@ def race(seconds: float, seeds: int) -> None:
         own = [runner for runner in runners if runner.name == name]
         counts = sorted((runner.arrival(times), len(runner.tried)) for runner in own)
         cells = [f"over {tried}" if at == math.inf else str(at) for at, tried in counts]
-        found = statistics.median(min(map(times.us.get, r.tried)) / times.best for r in own)
+        bests = (min(map(times.us.get, runner.tried), default=math.inf) for runner in own)
+        found = statistics.median(bests) / times.best
         print(f"| {name} | {', '.join(cells)} | {cells[len(cells) // 2]} | {found:.2f} |")

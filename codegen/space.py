@@ -21,6 +21,7 @@ LARGEST_SETTING = 1 << 20
 # in a row do not fit.
 LISTED = 50_000
 UNPROMISING_COST = 20
+REMEMBERED = 500
 
 
 def key_of(config: Mapping[str, Setting]) -> str:
@@ -133,6 +134,7 @@ class Space(Domain):
         """`overrides` replaces the values of each parameter that it names, where there is one."""
         given = overrides or {}
         self.launch = launch
+        self._verdicts: dict[tuple[tuple[str, Setting], ...], bool] = {}
         self.families = {f.name: f for f in families if f.name in given.get("template", [f.name])}
         self.choices: dict[str, Choices] = {
             name: {
@@ -163,7 +165,13 @@ class Space(Domain):
         return listed and self.families[name].fits(config)
 
     def promising(self, config: Config) -> bool:
-        return self.families[str(config["template"])].promising(config, self.launch)
+        """Recent answers are kept, for a search asks about the same neighbours again and again."""
+        if (key := tuple(config.items())) not in self._verdicts:
+            if len(self._verdicts) == REMEMBERED:
+                self._verdicts.clear()
+            family = self.families[str(config["template"])]
+            self._verdicts[key] = family.promising(config, self.launch)
+        return self._verdicts[key]
 
     def starts(self) -> list[Config]:
         """The families' guesses in turn, each moved to the nearest values that the space has."""

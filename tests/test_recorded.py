@@ -189,4 +189,5 @@ def test_small_gains_add_up_and_the_roofline_stops_a_study():
     assert Gains([100, 99, 98.5, 97.5]).reason(3, None) == ""
     assert Gains([100]).reason(None, 0.9, floor_us=89) == ""
     assert Gains([100]).reason(None, 0.9, floor_us=91) == "it reached 91% of the roofline"
-    assert Gains([100] * 9).worth(0, 2, 60) == Gains([100]).worth(0, 2, 60) / 4 == 20
+    worths = [Gains(times).worth(0, 2, 60) for times in ([100], [200, 100], [100] * 9)]
+    assert worths == [800, 80, 20]

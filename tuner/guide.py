@@ -25,8 +25,8 @@ History = Callable[[], Sequence[Source]]
 
 GUESSES, ADVISED, STARTS = 8, 4, 6  # first trials: the generator's, history's, and the least in all
 RANDOM_STARTS = 2  # the least after guesses, which are much alike
-MOST_CANDIDATES = 4000  # of a large space
-LEADERS, CLIMBS, SHORTLIST = 5, 2, 300
+MOST_CANDIDATES = 3000  # of a large space
+LEADERS, SHORTLIST = 3, 300
 MODELLED = 300  # trials
 REFIT_GROWTH = 1.4
 # In turn, the model's deviations are multiplied by these. Bold picks find other basins, of which
@@ -223,11 +223,16 @@ class Guide:
             candidates.surround(self._configs[self._modelled[place]])
         if (among := self._habit()) is not None:
             return self._score(y, among)
-        for climbs_left in reversed(range(CLIMBS + 1)):
-            best = self._score(y, candidates.open)
-            if not climbs_left or not candidates.surround(candidates.configs[best]):
-                break
+        best = self._score(y, candidates.open)
+        # The favourite's neighbours may be better still. They wait for the next pick, unless this
+        # one is wary, and so is meant to be as good as can be.
+        if candidates.surround(candidates.configs[best]) and self._daring < 1:
+            return self._score(y, candidates.open)
         return best
+
+    @property
+    def _daring(self) -> float:
+        return DARING[len(self._configs) % len(DARING)]
 
     def _habit(self) -> Array | None:
         """The leader's neighbours along the parameter that recent trials have varied least.
@@ -257,7 +262,7 @@ class Guide:
         mean, spread, known = self._posterior.given(y)
         # The best time so far is partly luck, so the mark to beat is the model's own best.
         mean, known = mean + self._prior, known + self._known_prior
-        spread *= DARING[len(self._configs) % len(DARING)]
+        spread *= self._daring
         mark = mean.max() if np.isnan(y).all() else known[~np.isnan(y)].max()
         hopes = np.where(among, mean + 2 * spread - np.log(candidates.cost) / 2, -math.inf)
         short = np.argpartition(-hopes, min(SHORTLIST, len(hopes) - 1))[:SHORTLIST]

@@ -9,6 +9,7 @@ DEFAULT_TRIALS = 60
 GAIN = 0.98  # A time counts as progress if it is below this share of the last one that did.
 PATIENCE = 8  # trials without progress, after which a study is worth a quarter as much
 LEAST_HEADROOM = 0.05  # The roofline is an estimate, so no study is ever quite finished.
+FIRST_GUESS = 10  # The first candidate gains far more than a later one is likely to.
 
 EXHAUSTED = "every config has been tried"
 TIME_UP = "the time is up"
@@ -27,12 +28,14 @@ class Gains:
 
     def __init__(self, times_us: Iterable[float | None] = ()) -> None:
         self.best_us: float | None = None
+        self.count = 0
         self.stalled = 0  # trials since the last progress
         self._mark_us: float | None = None  # the best time then, so that small gains add up
         for time_us in times_us:
             self.add(time_us)
 
     def add(self, time_us: float | None) -> None:
+        self.count += 1
         self.stalled += 1
         if time_us is None:
             return
@@ -56,4 +59,5 @@ class Gains:
         if self.best_us is None:
             return 0.0
         headroom_us = max(self.best_us - floor_us, self.best_us * LEAST_HEADROOM)
+        headroom_us *= FIRST_GUESS if self.count + running == 1 else 1
         return launches * headroom_us / (1 + (self.stalled + running) / PATIENCE) ** 2
