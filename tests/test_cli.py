@@ -124,7 +124,7 @@ def test_devices_says_what_to_do_about_an_unusable_gpu(problem, wanted, monkeypa
         ("show {} 99", "has no trial 99"),
         ("export {} -o out --target cuda:sm_90", "has no target"),
         ("export {} -o out --size D=3", "has no size"),
-        ("export {} -o out --trial 3 --trial 4", "are both of"),
+        ("export {} -o out --trial 2 --trial 3", "are both of"),
         ("trials {} -o t.xlsx", "end the name in"),
         ("best {} --size D=3", "no study matches"),
         ("bench --example mlp --out {}", "already holds a run"),
