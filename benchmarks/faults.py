@@ -66,6 +66,12 @@ class Chaos:
         command = ["tilefarm", "run", "s.yaml", "--address", testbed.ADDRESS]
         self.driver = subprocess.Popen(command, cwd=self.bed.work, stdout=self.log, stderr=self.log)
 
+    def start_node(self, node: Node, *first_on_path: Path) -> None:
+        """The driver is paused meanwhile: all nodes share this machine's cores."""
+        self.driver.send_signal(signal.SIGSTOP)
+        node.start(*first_on_path)
+        self.driver.send_signal(signal.SIGCONT)
+
     def stored(self) -> int:
         try:
             store = Store(self.bed.work / "runs" / "s")
@@ -93,7 +99,7 @@ class Chaos:
                         (node.temporary / "wedged").unlink(missing_ok=True)
                     if not node.processes("raylet/raylet"):
                         node.kill()
-                        node.start()
+                        self.start_node(node)
             time.sleep(0.1)
 
     def inflict(self, fault: str) -> bool:
@@ -131,9 +137,7 @@ class Chaos:
             other = node.temporary / "llvmlite-0.1.dist-info"
             other.mkdir()
             (other / "METADATA").write_text("Name: llvmlite\nVersion: 0.1\n")
-            self.driver.send_signal(signal.SIGSTOP)  # or the sweep would be over by then
-            node.start(node.temporary)
-            self.driver.send_signal(signal.SIGCONT)
+            self.start_node(node, node.temporary)
         return True
 
 
@@ -167,13 +171,15 @@ def main(folder: Path, short: bool, seed: int) -> None:
     if not short:
         faults = chaos.rng.sample(list(FULL), sum(FULL.values()), counts=FULL.values())
     inflicted = collections.Counter[str]()
-    for position, fault in enumerate(faults):
-        # At least one trial ends between two faults.
-        due = max(chaos.stored() + 1, (0.2 if short else 0.8) * total * position / len(faults))
-        chaos.await_trials(due)
-        while chaos.driver.poll() is None and not chaos.inflict(fault):
-            chaos.await_trials(chaos.stored() + 1)
-        inflicted[fault] += chaos.driver.poll() is None
+    left = list(faults)
+    while left:
+        # At least one trial ends between two faults. One that has no victim now waits its turn.
+        due = (0.2 if short else 0.8) * total * inflicted.total() / len(faults)
+        chaos.await_trials(max(chaos.stored() + 1, due))
+        assert chaos.driver.poll() is None, "the sweep ended before the last fault"
+        if fault := next(filter(chaos.inflict, left[: 1 if short else None]), None):
+            left.remove(fault)
+            inflicted[fault] += 1
     chaos.await_trials(float("inf"))
     assert chaos.driver.returncode == 0, Path(chaos.log.name).read_text()[-3000:]
 
@@ -182,7 +188,6 @@ def main(folder: Path, short: bool, seed: int) -> None:
     events = collections.Counter(event.kind for event in store.events())
     print(f"{inflicted.total()} faults in {time.monotonic() - began:.0f} s: {dict(inflicted)}")
     print(f"{chaos.stored()} trials: {trials.status.value_counts().to_dict()}; {dict(events)}")
-    assert inflicted.total() == len(faults), "the sweep ended before the last fault"
     assert sorted(named(trials)) == sorted(named(calm.trials())), "a trial is missing or doubled"
     assert winners(run) == winners(calm), "the winners differ"
     print(f"The trials and all {len(winners(run))} winners are those of the undisturbed sweep.")
