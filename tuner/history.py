@@ -95,7 +95,7 @@ class History:
                 if s != ours
             ),
         ]
-        found = []
+        found: list[Source] = []
         for study, read in sorted(others, key=lambda pair: distance(ours, pair[0])):
             if len(found) == MOST or distance(ours, study) == math.inf:
                 break

@@ -89,12 +89,13 @@ def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = 
                 reason = stopping.TIME_UP
             elif (config := search.ask()) is None:
                 reason = stopping.EXHAUSTED
+            else:
+                done.append(_record(store, study, answers[key_of(config)], baseline=False))
+                search.tell(config, done[-1].time_us)
+                gains.add(done[-1].time_us)
+                progress.update(study.key, done)
             if reason:
                 break
-            done.append(_record(store, study, answers[key_of(config)], baseline=False))
-            search.tell(config, done[-1].time_us)
-            gains.add(done[-1].time_us)
-            progress.update(study.key, done)
         with store.transaction():
             store.put_fact("stopped", store.fact("stopped", {}) | {study.key: reason})
             if done[0].time_us:
@@ -123,4 +124,5 @@ def _final(done: list[Trial]) -> Final:
     time_us, winner = min((t.time_us, t.trial) for t in done if t.time_us and t.trial)
     baseline_us = done[0].time_us or time_us
     speedup, verdict = baseline_us / time_us, "faster" if time_us < baseline_us else "same"
-    return Final(done[0].study, DEVICE, {}, winner, time_us, baseline_us, *[speedup] * 3, verdict)
+    figures = (time_us, baseline_us, speedup, speedup, speedup)
+    return Final(done[0].study, DEVICE, {}, winner, *figures, verdict)

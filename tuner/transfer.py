@@ -29,7 +29,7 @@ def ranks(times: Array) -> Array:
     ordered, slack = np.sort(times), np.abs(np.nan_to_num(times, posinf=0)) * (NOISE - 1)
     before = sum(np.searchsorted(ordered, mark) for mark in (times - slack, times))
     up_to = sum(np.searchsorted(ordered, mark, "right") for mark in (times, times + slack))
-    return 1 - (before + up_to) / (4 * len(times))
+    return 1 - np.add(before, up_to) / (4 * len(times))
 
 
 def standard(y: Array) -> Array:
