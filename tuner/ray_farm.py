@@ -126,7 +126,7 @@ class RayFarm(Farm):
             result = ray.get(done)
         except ray.exceptions.RayError as error:
             self._follow_nodes()
-            return self._lose(done, str(error).strip().splitlines()[-1].partition(". ")[0])
+            return self._lose(done, str(error).strip().splitlines()[-1].strip().partition(". ")[0])
         return self._calls.pop(done).slot, result
 
     def _lose(self, pending: Any, why: str) -> tuple[Slot, Result]:
