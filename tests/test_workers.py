@@ -14,7 +14,7 @@ import pytest
 
 from tilefarm.errors import TilefarmError
 from tilefarm.tuner.farm import Job, LocalFarm
-from tilefarm.workers import locks
+from tilefarm.workers import locks, vitals
 from tilefarm.workers.child import JobFailed, JobTimeout, WorkerLost
 from tilefarm.workers.worker import Worker
 
@@ -118,6 +118,23 @@ if not os.path.exists({str(tmp_path / "sent")!r}):
     farm.report = lambda *event: said.append(event)
     assert farm.call(Job(partial(exec, once), 600)) is None
     assert [(kind, name in message) for _, kind, message in said] == [("lost", True)]
+
+
+def test_a_card_that_seizes_up_leaves_the_pool_and_the_other_works_on(farm, monkeypatch, tmp_path):
+    pytest.importorskip("hip")
+    monkeypatch.syspath_prepend(Path(__file__).parent / "fake_gpu" / "flaky")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    nvidia, amd = farm.discover(["cuda", "hip"])
+    assert (nvidia.ordinal, nvidia.identity[-2:]) == (0, "03")
+    farm.call(Job(vitals.examine, 30, nvidia.card))
+    (tmp_path / "wedged").touch()
+    farm.check_seconds = 2
+    with pytest.raises(TilefarmError, match="no worker is left for Fake NVIDIA"):
+        farm.call(Job(vitals.examine, 1, nvidia.card))
+    farm.check_seconds = 60
+    farm.call(Job(vitals.examine, 30, amd.card))
+    assert (farm.capacity(nvidia.card), farm.capacity(amd.card)) == (0, 1)
 
 
 def test_large_data_is_sent_once():
