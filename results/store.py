@@ -69,6 +69,7 @@ CREATE TABLE events (
 """,
 ]
 FORMAT = len(_STEPS)
+_spelled = json.JSONEncoder(sort_keys=True).encode
 sqlite3.register_converter("JSON_TEXT", json.loads)
 
 
@@ -215,7 +216,7 @@ class Store:
     def put(self, record: Record) -> int:
         """Add a record, and return its number. Only a candidate's trial cannot be replaced."""
         row = {
-            name: json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else value
+            name: _spelled(value) if isinstance(value, dict | list) else value
             for name, value in vars(record).items()
         }
         verb = "INSERT" if isinstance(record, Trial) and not record.baseline else "REPLACE"
@@ -266,7 +267,7 @@ class Store:
 
     def rebase(self, study: str, config: dict[str, Any]) -> None:
         """Make the trial with this config the study's baseline, in place of any other."""
-        text = json.dumps(config, sort_keys=True)
+        text = _spelled(config)
         query = "UPDATE trials SET baseline = NOT baseline "
         query += "WHERE study = ? AND baseline != (config = ?)"
         if self._db.execute(query, (study, text)).rowcount:

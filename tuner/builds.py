@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import tempfile
+import pickle
 import zlib
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Builds:
     def __init__(self) -> None:
         root = os.environ.get("TILEFARM_CACHE") or platformdirs.user_cache_dir("tilefarm")
         self._folder = Path(root, "kernels")
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds code that will run.
         self._software = codec.fingerprint(software.versions())[:12]
         self._pending: dict[str, Promise[None]] = {}
         self._failed: dict[str, Outcome] = {}
@@ -52,18 +54,15 @@ class Builds:
             self._pending.pop(key).keep(None)
 
     def _read(self, key: str) -> Kernel | None:
-        with contextlib.suppress(OSError, ValueError, zlib.error):
-            kernel = codec.loads(Kernel, zlib.decompress((self._folder / key).read_bytes()))
+        with contextlib.suppress(OSError, zlib.error):  # The checksum finds a half-written file.
+            kernel: Kernel = pickle.loads(zlib.decompress((self._folder / key).read_bytes()))
             os.utime(self._folder / key)
             return kernel
         return None
 
     def _write(self, key: str, kernel: Kernel) -> None:
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.write(zlib.compress(codec.dumps(kernel).encode(), 1))
-            Path(file.name).replace(self._folder / key)
+            (self._folder / key).write_bytes(zlib.compress(pickle.dumps(kernel), 1))
 
     def prune(self) -> None:
         """Bring the cache within its size, by removing what was used longest ago."""

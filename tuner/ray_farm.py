@@ -90,7 +90,7 @@ class RayFarm(Farm):
         heard = time.monotonic()
         if slot.worker is None:
             # The machine's locks share out its devices and cores, so the actor claims none.
-            actor = self._pinned(slot.node, Worker, max_concurrency=2)
+            actor = self._pinned(slot.node, Worker, max_concurrency=2, enable_task_events=False)
             slot.worker = actor.remote(slot.device and slot.device.identity)
             heard += START_SECONDS
         job, large = self._packer.pack(call)
