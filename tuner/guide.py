@@ -27,6 +27,7 @@ GUESSES, ADVISED, STARTS = 8, 4, 6  # first trials: the generator's, history's, 
 RANDOM_STARTS = 2  # the least after guesses, which are much alike
 MOST_CANDIDATES = 3000  # of a large space
 LEADERS, SHORTLIST = 3, 300
+CROWD = 16  # trials in flight, from which one scoring gives several picks
 MODELLED = 300  # trials
 REFIT_GROWTH = 1.4
 # In turn, the model's deviations are multiplied by these. Bold picks find other basins, of which
@@ -57,6 +58,7 @@ class Guide:
         self._tried: dict[Key, int] = {}  # a place in the next two
         self._configs: list[Config] = []
         self._times: list[float] = []  # NaN while it runs, and infinity if it failed
+        self._runners_up: list[Config] = []
         self._withdrawn: set[int] = set()
         self._new: dict[int, Array | None] = {}  # trials that the posterior lacks, with their rows
         self._finished = self._gained = 0  # counts of results: now, and at the last gain
@@ -140,8 +142,18 @@ class Guide:
         if starting or not (candidates.advice or self._informed()):
             self._posterior = None
             return self._random_start()
+        while self._runners_up:
+            if self._encoding.key(config := self._runners_up.pop()) not in self._tried:
+                return config
         self._update()
-        return candidates.configs[self._best()]
+        best = self._best()
+        if (running := len(self._configs) - self._finished - len(self._withdrawn)) >= CROWD:
+            # Scoring anew for each of so many devices would keep them waiting, and learn little.
+            count = running // 2
+            good = [p for p in np.argsort(-self._gains)[: 3 * count] if self._gains[p] >= 0]
+            chosen = self._rng.sample(good, min(count, len(good)))
+            self._runners_up = [candidates.configs[place] for place in chosen]
+        return candidates.configs[best]
 
     def _informed(self) -> bool:
         """Whether two results differ."""

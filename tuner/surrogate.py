@@ -1,7 +1,7 @@
 """A Gaussian process that guesses how good an untried config is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,10 +102,10 @@ class Surrogate:
         r += 1
         return r
 
-    def predict(self, x: Array, y: Array, candidates: Array) -> Array:
+    def predictor(self, x: Array, y: Array) -> Callable[[Array], Array]:
         known = self.lift(x)
         alpha = linalg.solve(self.covariance(known, known) + self.noise * np.eye(len(x)), y)
-        return alpha @ self.covariance(known, self.lift(candidates, np.float32))
+        return lambda candidates: alpha @ self.covariance(known, self.lift(candidates, np.float32))
 
     def improvement(self, x: Array, y: Array, pending: Array, candidates: Array) -> Array:
         """Each candidate's expected gain over the largest `y`, while `pending` are running."""

@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -60,7 +61,6 @@ class Advice:
         self._keys, self._times = list(best), np.array(list(best.values()))
         self.usable = np.isfinite(self._times).sum() >= FEWEST and len(set(best.values())) > 1
         self._scores: dict[Key, float] = {}
-        self._data: tuple[Array, Array] | None = None
         if self.usable:
             # Only what came near the best elsewhere says much about the best here.
             scores, least = ranks(self._times) ** 4, self._times.min()
@@ -76,16 +76,13 @@ class Advice:
         """`x` holds the encoded `keys`."""
         scores = np.array([self._scores.get(key, math.nan) for key in keys])
         if (unknown := np.isnan(scores)).any():
-            known, y = self._fitted()
-            scores[unknown] = y.mean() + self._model.predict(known, y - y.mean(), x[unknown])
+            scores[unknown] = self._predict(x[unknown])
         return scores
 
-    def _fitted(self) -> tuple[Array, Array]:
-        if self._data is None:
-            keys = [self._keys[place] for place in digest(self._times, MODELLED, random.Random(0))]
-            x, y = self._data = (
-                self._encoding.matrix(keys),
-                np.array([*map(self._scores.get, keys)]),
-            )
-            self._model.fit(x, standard(y))
-        return self._data
+    @cached_property
+    def _predict(self) -> Callable[[Array], Array]:
+        keys = [self._keys[place] for place in digest(self._times, MODELLED, random.Random(0))]
+        x, y = self._encoding.matrix(keys), np.array([*map(self._scores.get, keys)])
+        self._model.fit(x, standard(y))
+        deviation = self._model.predictor(x, y - y.mean())
+        return lambda candidates: y.mean() + deviation(candidates)
