@@ -236,13 +236,6 @@ def test_an_edit_that_changes_the_baseline_keeps_every_result(sweep, first):
     assert run.best().baseline_us.item() == simulated.bowl({"x": first, "y": 3})
 
 
-def test_the_default_search_finds_the_best_with_64_trials_in_flight(sweep):
-    values = {name: list(range(8)) for name in "abcdxy"}
-    run = sweep(Scripted(simulated.devices(32)), 300, values, search={"sampler": "default"})
-    assert len(run.trials().filter(like="param_").drop_duplicates()) == 300
-    assert run.best().leader_us.item() <= 105
-
-
 def test_a_torn_record_loses_only_itself(sweep, tmp_path):
     def meddle(slot, kind, config):
         if len(farm.jobs("measure")) == 12 and not (tmp_path / "torn").exists():

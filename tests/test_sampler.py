@@ -8,6 +8,7 @@ import pytest
 from optuna.testing.pytest_samplers import BasicSamplerTestCase, SingleOnlySamplerTestCase
 
 import tilefarm
+from tilefarm.tuner.guide import Guide
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -69,3 +70,14 @@ def test_it_takes_earlier_studies_as_history_and_survives_pickling():
     study = pickle.loads(pickle.dumps(study))
     study.optimize(bowl, 1)
     assert abs(study.best_params["a"] - 21) <= 1
+
+
+def test_with_64_trials_in_flight_it_comes_within_a_step_of_the_best_of_262144():
+    guide, tried = Guide(tilefarm.Grid({name: range(8) for name in "abcdef"}), 0), []
+    while len(tried) < 300:
+        config = guide.ask()
+        tried.append((config, 20 + sum((value - 3) ** 2 for value in config.values())))
+        if len(tried) >= 64:
+            guide.tell(*tried[-64])
+    assert len({tuple(config.values()) for config, _ in tried}) == 300
+    assert min(time for _, time in tried) <= 21

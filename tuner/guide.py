@@ -149,8 +149,8 @@ class Guide:
         best = self._best()
         if (running := len(self._configs) - self._finished - len(self._withdrawn)) >= CROWD:
             # Scoring anew for each of so many devices would keep them waiting, and learn little.
-            count = running // 2
-            good = [p for p in np.argsort(-self._gains)[: 3 * count] if self._gains[p] >= 0]
+            count = running // 4
+            good = [p for p in np.argsort(-self._gains)[: 2 * count] if self._gains[p] >= 0]
             chosen = self._rng.sample(good, min(count, len(good)))
             self._runners_up = [candidates.configs[place] for place in chosen]
         return candidates.configs[best]
