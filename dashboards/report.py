@@ -1,7 +1,5 @@
 """A run's report: one HTML file that holds its data and its plotting library."""
 
-import contextlib
-import gc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from tilefarm.dashboards import documents, page
 from tilefarm.dashboards.columns import Columns
 from tilefarm.dashboards.documents import Listings, StrPath
 from tilefarm.errors import InputError
+from tilefarm.results.bulk import uncollected
 from tilefarm.results.store import FILE, Store, Trial
 
 # Every trial has its row. Samples and code are large, so only the most telling trials bring theirs.
@@ -27,7 +26,7 @@ def write(
     """`against` is an earlier run, to be shown beside this one."""
     if Path(out).name == FILE:
         raise InputError(f"{out} is the name of a run's store; name an HTML file")
-    with documents.opened(folder) as store, _uncollected():
+    with documents.opened(folder) as store, uncollected():
         trials = Columns.read(store)
         overview = documents.overview(store, trials, against)
         numbers = _by_interest(overview, trials)[:MOST_DETAILED]
@@ -39,16 +38,6 @@ def write(
         found |= {f"trial/{detail['trial']}": detail for detail in details}
         encoded = {name: documents.encode(document) for name, document in found.items()}
         Path(out).write_text(page.render(documents.title(store), encoded), "utf-8", "replace")
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """The trials make several dicts each, and no cycles. Looking for cycles would take a second."""
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-        gc.disable()
-        yield
 
 
 def _by_interest(overview: dict[str, Any], trials: Columns) -> list[int]:

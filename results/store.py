@@ -18,6 +18,7 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import operator
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -226,7 +227,9 @@ class Store:
 
     def _select(self, kind: type[Record], where: str = "1", *values: object) -> list[Record]:
         query = f"SELECT * FROM {_TABLES[kind]} WHERE {where} ORDER BY rowid"
-        return [kind(**row) for row in self._db.execute(query, values)]
+        cursor = self._db.execute(query, values)
+        names = [column[0] for column in cursor.description]
+        return [kind(**dict(zip(names, row, strict=True))) for row in cursor]
 
     def studies(self, outdated: bool = False) -> list[Study]:
         """Those of the sweep as it last ran. `outdated` adds those of its earlier forms."""
@@ -252,7 +255,7 @@ class Store:
         columns: dict[str, Sequence[Any]] = {n: [{}] * len(rows) for n in nested}
         columns["busy_s"] = [0.0] * len(rows)
         for position, name in enumerate([*names, "samples"]):
-            cells = [row[position] for row in rows]
+            cells = list(map(operator.itemgetter(position), rows))
             columns[name] = json.loads(f"[{','.join(cells)}]") if name in nested else cells
         return columns
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tilefarm.results import roofline
+from tilefarm.results.bulk import uncollected
 from tilefarm.results.store import Event, Final, Store, Study
 
 _STUDY = ["dispatch", "size", "target", "card"]
@@ -27,7 +28,7 @@ def _named(study: Study) -> dict[str, Any]:
 
 def _spread(cells: Sequence[dict[str, Any]], always: Iterable[str] = ()) -> dict[str, list[Any]]:
     names = dict.fromkeys(itertools.chain(always, *cells))
-    return {name: [cell.get(name) for cell in cells] for name in names}
+    return {name: list(map(dict.get, cells, itertools.repeat(name))) for name in names}
 
 
 def _settings(values: list[Any]) -> Any:
@@ -38,6 +39,7 @@ def _settings(values: list[Any]) -> Any:
     return pd.array(values)
 
 
+@uncollected()
 def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
     found = store.trial_columns()
     studies = {study.key: study for study in store.studies(outdated)}
@@ -57,6 +59,8 @@ def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
     kinds: dict[str, Any] = {"trial": int, **_CONDITIONS, **dict.fromkeys(_RESOURCES, "Int64")}
     kinds |= dict.fromkeys(["baseline", "stopped_early", "replayed"], bool)
     kinds |= dict.fromkeys([*_COUNTERS, "time_us", "finished", "busy_s"], float)
+    for name in (name for name, kind in kinds.items() if kind in (float, "float", "Int64")):
+        columns[name] = np.array(columns[name], float)  # None is far quicker to convert as NaN.
     table = pd.DataFrame(columns).astype(kinds)
     return table.assign(finished=_when(table["finished"]))
 

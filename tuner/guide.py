@@ -27,7 +27,6 @@ GUESSES, ADVISED, STARTS = 8, 4, 6  # first trials: the generator's, history's, 
 RANDOM_STARTS = 2  # the least after guesses, which are much alike
 MOST_CANDIDATES = 3000  # of a large space
 LEADERS, SHORTLIST = 3, 300
-CROWD = 16  # trials in flight, from which one scoring gives several picks
 MODELLED = 300  # trials
 REFIT_GROWTH = 1.4
 # In turn, the model's deviations are multiplied by these. Bold picks find other basins, of which
@@ -109,10 +108,14 @@ class Guide:
             self._posterior = None
         return not candidates.open.any()
 
-    def ask(self) -> Config | None:
-        """None once every valid config has been started."""
+    def ask(self, spare: int = 0) -> Config | None:
+        """None once every valid config has been started.
+
+        A scoring also sets aside `spare` runners-up for the next calls. They cost next to nothing,
+        and are somewhat worse picks.
+        """
         with _one_thread():
-            config = self._choose()
+            config = self._choose(spare)
         if config is None:
             return None
         self.start(config)
@@ -128,7 +131,7 @@ class Guide:
     def _guess(self) -> Config | None:
         return next((c for c in self._guesses if self._encoding.key(c) not in self._tried), None)
 
-    def _choose(self) -> Config | None:
+    def _choose(self, spare: int) -> Config | None:
         if (guess := self._guess()) or self.exhausted():
             return guess
         candidates = self._candidates
@@ -147,11 +150,9 @@ class Guide:
                 return config
         self._update()
         best = self._best()
-        if (running := len(self._configs) - self._finished - len(self._withdrawn)) >= CROWD:
-            # Scoring anew for each of so many devices would keep them waiting, and learn little.
-            count = running // 4
-            good = [p for p in np.argsort(-self._gains)[: 2 * count] if self._gains[p] >= 0]
-            chosen = self._rng.sample(good, min(count, len(good)))
+        if spare:
+            good = [p for p in np.argsort(-self._gains)[: 2 * spare] if self._gains[p] >= 0]
+            chosen = self._rng.sample(good, min(spare, len(good)))
             self._runners_up = [candidates.configs[place] for place in chosen]
         return candidates.configs[best]
 

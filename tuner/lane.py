@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tilefarm.tuner.tuning import Tuning
 
 TURN = 8  # A worker keeps only a few studies' inputs, so studies take turns of several trials.
+BEHIND = 24  # With this much room unfilled, the search is not keeping up with the devices.
 AHEAD = 8  # Candidates that are compiled ahead of each device, at the most.
 
 
@@ -72,7 +73,9 @@ class Lane:
             for standing in self.standings:
                 groups[standing.study.group].append(standing)
             for group in groups.values():
-                own = {standing: finals.finalists(standing.trials, later) for standing in group}
+                own = {
+                    standing: finals.finalists(standing.past.trials, later) for standing in group
+                }
                 yield from (self._final(standing, own) for standing in group)
 
     def _baseline(self, standing: Standing) -> Task[None]:
@@ -113,7 +116,8 @@ class Lane:
 
     def _candidate(self) -> Task[None] | None:
         while self._running < self._room() and (standing := self._neediest()):
-            if (config := self._tuning.ask(standing)) is not None:
+            hurried = self._room() - self._running >= BEHIND
+            if (config := self._tuning.ask(standing, hurried)) is not None:
                 return self._trial(standing, config)
         return None
 
@@ -143,7 +147,7 @@ class Lane:
         study, binary = standing.study, binary_of(kernel)
         while binary in standing.measuring:
             yield from standing.measuring[binary].wait()
-        if twin := standing.binaries.get(binary):
+        if twin := standing.past.binaries.get(binary):
             message = f"the same binary as trial {twin.trial}. {twin.message}".strip(". ")
             outcome = Outcome(
                 twin.status, message, twin.samples_us, twin.stopped_early, twin.device
@@ -162,7 +166,7 @@ class Lane:
 
     def _keep(self, standing: Standing, trial: Trial) -> None:
         standing.add(trial)
-        self._tuning.progress.update(standing.study.key, standing.trials)
+        self._tuning.progress.update(standing.study.key, standing.past.trials)
 
     def _final(self, standing: Standing, own: dict[Standing, list[Trial]]) -> Task[None]:
         """One kernel must serve every size, so each size times the finalists of them all."""

@@ -80,13 +80,18 @@ class Progress:
         if not self._console.quiet:
             self._console.print(text, soft_wrap=True, emoji=False)
 
-    def add(self, key: str, title: str, limit: int | None, trials: Sequence[Trial]) -> None:
-        bar = self._bars.add_task(title, total=limit, completed=len(trials), standing="")
+    def add(
+        self, key: str, title: str, limit: int | None, trials: Sequence[Trial], unread: int = 0
+    ) -> None:
+        """`unread` counts stored trials that will come with the first update."""
+        bar = self._bars.add_task(
+            title, total=limit, completed=(count := len(trials) + unread), standing=""
+        )
         standing = self._studies[key] = _Standing(bar, title, limit)
         standing.follow(trials)
         self._bars.update(bar, standing=standing)
-        if trials:
-            self.note(f"{title}: resuming after {len(trials)} trials")
+        if count:
+            self.note(f"{title}: resuming after {count} trials")
 
     def update(self, key: str, trials: Sequence[Trial]) -> None:
         """`trials` are the study's so far: those of the last call, and more."""

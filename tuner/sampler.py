@@ -29,6 +29,8 @@ class Sampler(optuna.samplers.BaseSampler):
     depend on each other from the trials. `history` holds earlier studies of a similar problem.
     """
 
+    spare = 0  # as for `Guide.ask`
+
     def __init__(
         self,
         space: Domain | None = None,
@@ -88,7 +90,7 @@ class Sampler(optuna.samplers.BaseSampler):
             if self._study != (study.study_name, id(study._storage)):
                 self._follow(study)
             if trial.number not in self._chosen:
-                config = self._caught_up(study).ask()
+                config = self._caught_up(study).ask(self.spare)
                 if config is None and self._space:
                     raise Exhausted("every config of the space has been tried")
                 self._chosen[trial.number] = config or {}

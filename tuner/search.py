@@ -26,6 +26,7 @@ from tilefarm.tuner.transfer import Source
 # Another sampler knows nothing of the chip's limits. After this many proposals that break them or
 # repeat a trial, a random config takes the turn.
 REJECTIONS = 20
+SPARE = 15  # further picks from one scoring, while devices would otherwise wait for the search
 NEEDS = {"gp": "torch", "cmaes": "cmaes"}  # Optuna imports these only in the middle of a search.
 
 
@@ -139,8 +140,10 @@ class Search:
                 sampler, data = Sampler(space, seed, history, tried), []
             self._study, self._distributions = rebuild("search", space.values(), data, sampler)
 
-    def ask(self) -> Config | None:
+    def ask(self, hurried: bool = False) -> Config | None:
         """A config that fits and has not been proposed before, or None if there is none left."""
+        if self._study and isinstance(self._study.sampler, Sampler):
+            self._study.sampler.spare = SPARE * hurried
         with contextlib.suppress(Exhausted):
             for _ in range(REJECTIONS if self._study else 0):
                 if (config := self._propose()) is not None:

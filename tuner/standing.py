@@ -1,45 +1,69 @@
 """How far one study has come. Adding a trial costs the same however many it has."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from tilefarm.results.store import Trial
+from tilefarm.results.store import Store, Trial
 from tilefarm.tuner.search import Search
 from tilefarm.tuner.stopping import Gains
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Promise
 
 
-class Standing:
-    def __init__(self, study: Study, stored: Iterable[Trial]) -> None:
-        self.study, self.trials = study, list[Trial]()
-        self.baseline: Trial | None = None  # its row, if candidates can be held against it
-        self.best_us: float | None = None
-        self.floor_us = 0.0  # by the card's roofline
-        self.running = 0
-        self.search: Search | None = None  # rebuilt from the trials when one more is wanted
-        self.stopped = ""  # why no more are
-        self.binaries: dict[str, Trial] = {}
-        self.measuring: dict[str, Promise[None]] = {}
-        self.gains = Gains()
-        for trial in stored:
-            # A baseline that failed is tried again, for the whole study waits on it.
-            if not trial.baseline or trial.status in ("ok", "untimed"):
-                self.add(trial)
+@dataclass
+class Past:
+    trials: list[Trial] = field(default_factory=list)
+    gains: Gains = field(default_factory=Gains)
+    binaries: dict[str, Trial] = field(default_factory=dict)  # the first trial of each
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
         self.gains.add(trial.adjusted_us)
-        if trial.baseline and trial.status in ("ok", "untimed"):
-            self.baseline = trial
-        if trial.time_us is not None:
-            self.best_us = min(trial.time_us, self.best_us or trial.time_us)
         if binary := trial.conditions.get("binary"):
             self.binaries.setdefault(binary, trial)
 
+
+def _passed(trial: Trial) -> bool:
+    return trial.status in ("ok", "untimed")
+
+
+class Standing:
+    def __init__(self, study: Study, store: Store) -> None:
+        self.study, self._store = study, store
+        self.count, self.best_us, _ = store.standing(study.key)
+        self.baseline = store.baseline(study.key)  # its row, if candidates can be held against it
+        if self.baseline and not _passed(self.baseline):  # It is tried again: all else waits on it.
+            self.baseline, self.count = None, self.count - 1
+        self.floor_us = 0.0  # by the card's roofline
+        self.running = 0
+        self.search: Search | None = None  # rebuilt from the trials when one more is wanted
+        self.stopped = ""  # why no more are
+        self.measuring: dict[str, Promise[None]] = {}
+
+    @cached_property
+    def past(self) -> Past:
+        """Read when it is first needed, so that a large run resumes quickly."""
+        past = Past()
+        for trial in self._store.trials(self.study.key):
+            if _passed(trial) or not trial.baseline:
+                past.add(trial)
+        return past
+
+    def add(self, trial: Trial) -> None:
+        """The trial has just been stored."""
+        past = self.past
+        if not past.trials or past.trials[-1].trial != trial.trial:
+            past.add(trial)
+        self.count += 1
+        if trial.baseline and _passed(trial):
+            self.baseline = trial
+        if trial.time_us is not None:
+            self.best_us = min(trial.time_us, self.best_us or trial.time_us)
+
     @property
     def started(self) -> int:
-        return len(self.trials) + self.running
+        return self.count + self.running
 
     def worth(self) -> float:
         launches = self.study.weight * self.study.launches
-        return self.gains.worth(self.running, launches, self.floor_us)
+        return self.past.gains.worth(self.running, launches, self.floor_us)

@@ -43,8 +43,8 @@ class Tuning:
         for study in plan.studies:
             with store.transaction():  # An edit of the space may have put other values first.
                 store.rebase(study.key, study.baseline_config)
-            cards[study.card].append(standing := Standing(study, store.trials(study.key)))
-            progress.add(study.key, study.title, self.limit, standing.trials)
+            cards[study.card].append(standing := Standing(study, store))
+            progress.add(study.key, study.title, self.limit, (), standing.count)
         self.lanes = [Lane(self, card, standings) for card, standings in cards.items()]
 
     def run(self) -> None:
@@ -62,8 +62,9 @@ class Tuning:
         if self.limit is not None and standing.started >= self.limit:
             return stopping.SPENT.format(self.limit)
         budget = self.sweep.budget
-        if not standing.stopped and (
-            early := standing.gains.reason(budget.stall, budget.roofline, standing.floor_us)
+        watched = not standing.stopped and (budget.stall or budget.roofline)
+        if watched and (
+            early := standing.past.gains.reason(budget.stall, budget.roofline, standing.floor_us)
         ):
             standing.stopped = early  # A late result does not start it again.
             self.progress.note(f"{standing.study.title}: {early}")
@@ -72,14 +73,14 @@ class Tuning:
     def wants(self, standing: Standing) -> bool:
         return not self._over(standing)
 
-    def ask(self, standing: Standing) -> Config | None:
+    def ask(self, standing: Standing, hurried: bool) -> Config | None:
         study, settings = standing.study, self.sweep.search
         if standing.search is None:
             sources = partial(self.history.sources, self.store, study.key)
             standing.search = Search(
-                study.space, standing.trials, settings.seed, settings.sampler, sources
+                study.space, standing.past.trials, settings.seed, settings.sampler, sources
             )
-        if (config := standing.search.ask()) is None:
+        if (config := standing.search.ask(hurried)) is None:
             standing.stopped = stopping.EXHAUSTED
             if standing.started == 1:
                 self.progress.note(f"{study.title}: `space` has no other config that fits")
