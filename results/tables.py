@@ -26,15 +26,19 @@ def _named(study: Study) -> dict[str, Any]:
     return {name: getattr(study, name) for name in _STUDY}
 
 
+def _field(cells: Sequence[dict[str, Any]], name: str) -> list[Any]:
+    return list(map(dict.get, cells, itertools.repeat(name)))
+
+
 def _spread(cells: Sequence[dict[str, Any]], always: Iterable[str] = ()) -> dict[str, list[Any]]:
     names = dict.fromkeys(itertools.chain(always, *cells))
-    return {name: list(map(dict.get, cells, itertools.repeat(name))) for name in names}
+    return {name: _field(cells, name) for name in names}
 
 
 def _settings(values: list[Any]) -> Any:
     """A nullable type keeps integers whole beside the baseline's empty cell."""
     kinds = set(map(type, values)) - {type(None)}
-    if kinds == {int} and max(abs(value or 0) for value in values) < 2**53:
+    if kinds == {int} and all(abs(value or 0) < 2**53 for value in set(values)):
         return pd.array(np.array(values, float), "Int64")
     return pd.array(values)
 
@@ -53,7 +57,7 @@ def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
     columns |= _spread(found["resources"], [*_RESOURCES, *_COUNTERS])
     columns |= {"finished": found["finished"], "busy_s": found["busy_s"]}
     columns["replayed"] = [named[key]["replayed"] for key in found["study"]]
-    columns |= {name: [cell.get(name) for cell in found["conditions"]] for name in _CONDITIONS}
+    columns |= {name: _field(found["conditions"], name) for name in _CONDITIONS}
     columns |= {f"metric_{name}": cells for name, cells in _spread(found["metrics"]).items()}
     columns |= {f"param_{name}": _settings(each) for name, each in _spread(found["config"]).items()}
     kinds: dict[str, Any] = {"trial": int, **_CONDITIONS, **dict.fromkeys(_RESOURCES, "Int64")}
