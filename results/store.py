@@ -291,6 +291,10 @@ class Store:
     def put_fact(self, name: str, value: Sequence[object] | dict[str, Any]) -> None:
         self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
+    def update_fact(self, name: str, entries: dict[str, Any]) -> None:
+        """Add to a fact that is a mapping."""
+        self.put_fact(name, self.fact(name, {}) | entries)
+
     def fact(self, name: str, default: Any = None) -> Any:
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return row[0] if row else default

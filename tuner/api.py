@@ -91,10 +91,8 @@ def bench(
 
 def load(sweep: SweepSource) -> sweep_file.SweepFile:
     file = sweep_file.load(sweep)
-    try:
+    with file.blamed(("search", "sampler")):
         search.sampler_for(file.sweep.search.sampler, 0)
-    except InputError as error:
-        raise file.error(("search", "sampler"), str(error)) from None
     return file
 
 

@@ -115,7 +115,7 @@ def check(arguments: Namespace) -> None:
         for refusal in farm.refused:
             _say(refusal)
         display.plan(planned)
-        for found in ranking.rank(planned, farm) if planned.subject else ():
+        for found in ranking.rank(planned, farm):
             display.ranking(found)
 
 

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tilefarm.errors import InputError
 from tilefarm.results import recorded
 from tilefarm.results.store import FILE, Store, Study, Trial
 from tilefarm.tuner.sweep_file import SweepFile
@@ -65,10 +64,8 @@ class History:
         self._own: dict[str, tuple[int, Source]] = {}
         self._studies: dict[str, Study] = {}
         for entry, name in enumerate(file.sweep.history):
-            try:
+            with file.blamed(("history", entry)):
                 self._named += [_Earlier(entry, *found) for found in _read(file.resolve(name))]
-            except InputError as error:
-                raise file.error(("history", entry), str(error)) from None
 
     def notes(self, store: Store) -> list[str]:
         """A line for each entry of `history` that no study of the sweep can learn from."""

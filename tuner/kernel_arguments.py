@@ -16,6 +16,7 @@ from tilefarm.codegen import dtypes
 from tilefarm.codegen.source import formula, includes
 from tilefarm.codegen.source.formula import Formula
 from tilefarm.errors import InputError
+from tilefarm.tuner.sizes import label_of
 from tilefarm.tuner.sweep import LARGEST_SIZE, KernelArgument, identifier
 from tilefarm.tuner.sweep_file import Place, SweepFile, suggest
 from tilefarm.workers.arguments import Argument, Script
@@ -38,10 +39,6 @@ class Setup:
     size: Size
     arguments: tuple[Argument, ...] | None
     names: dict[str, float]
-
-
-def label_of(values: Mapping[str, float]) -> str:
-    return ",".join(f"{name}={value}" for name, value in values.items()) or "static"
 
 
 def values_in(label: str) -> dict[str, float]:

@@ -34,7 +34,8 @@ class Lane:
         self.abandoned: NoDevice | None = None
         self._tuning, self._store, self._trying = tuning, tuning.store, tuning.trying
         self._note = tuning.progress.note
-        self._running, self._drift = 0, list[drift.Drift]()
+        self._running = 0
+        self._drift: drift.Drift | None = None  # None while nothing can be timed
         self._turn: Standing | None = None
         self._tasks = self._phases()
 
@@ -62,21 +63,20 @@ class Lane:
         yield from self._together(self._baseline(s) for s in self.standings if not s.baseline)
         ready = [(s.study, s.baseline) for s in self.standings if s.baseline]
         if timed and ready:
-            self._drift.append(drift.Drift(self._trying, ready, began, self._note))
+            self._drift = drift.Drift(self._trying, ready, began, self._note)
             yield from self._together([self._limits()])
         while (task := self._candidate()) or self._running:
             yield task
         self._tuning.stopped(self.standings)
-        for each in self._drift:
-            yield from self._together(each.closing())
-            groups, later = defaultdict(list), drift.timed_next(self._store.events())
-            for standing in self.standings:
-                groups[standing.study.group].append(standing)
-            for group in groups.values():
-                own = {
-                    standing: finals.finalists(standing.past.trials, later) for standing in group
-                }
-                yield from (self._final(standing, own) for standing in group)
+        if not self._drift:
+            return
+        yield from self._together(self._drift.closing())
+        groups, later = defaultdict(list), drift.timed_next(self._store.events())
+        for standing in self.standings:
+            groups[standing.study.group].append(standing)
+        for group in groups.values():
+            own = {standing: finals.finalists(standing.past.trials, later) for standing in group}
+            yield from (self._final(standing, own) for standing in group)
 
     def _baseline(self, standing: Standing) -> Task[None]:
         study = standing.study
@@ -101,7 +101,7 @@ class Lane:
                 self._note(f"{self.card}: cannot measure the roofline: {error}")
                 return
             with self._store.transaction():
-                self._store.put_fact("limits", self._store.fact("limits", {}) | {self.card: found})
+                self._store.update_fact("limits", {self.card: found})
         for standing in bounded:
             limits = self._store.fact("limits")[self.card]
             standing.floor_us = roofline.floor_us(rows[standing.study.key], limits)[0]
@@ -115,9 +115,9 @@ class Lane:
         return max(1, devices + max(devices, min(compilers, AHEAD * devices)))
 
     def _candidate(self) -> Task[None] | None:
-        while self._running < self._room() and (standing := self._neediest()):
-            hurried = self._room() - self._running >= BEHIND
-            if (config := self._tuning.ask(standing, hurried)) is not None:
+        unfilled = self._room() - self._running
+        while unfilled > 0 and (standing := self._neediest()):
+            if (config := self._tuning.ask(standing, unfilled >= BEHIND)) is not None:
                 return self._trial(standing, config)
         return None
 
@@ -158,8 +158,8 @@ class Lane:
         try:
             outcome = yield from self._trying.check(study, kernel, standing.best_us)
             noted: dict[str, object] = {"binary": binary}
-            for each in self._drift if outcome.samples_us else ():
-                noted["drift"] = yield from each.after(outcome)
+            if self._drift and outcome.samples_us:
+                noted["drift"] = yield from self._drift.after(outcome)
             return self._trying.record(study, config, kernel, outcome, noted)
         finally:
             standing.measuring.pop(binary).keep(None)

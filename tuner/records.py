@@ -16,6 +16,7 @@ from tilefarm.workers import software
 if TYPE_CHECKING:
     from tilefarm.tuner.flag_sets import Contest
     from tilefarm.tuner.plan import Plan
+    from tilefarm.tuner.sweep import Sweep
     from tilefarm.tuner.whole import Subject
     from tilefarm.workers.device import DeviceInfo
 
@@ -24,11 +25,14 @@ def put(store: Store, value: object) -> str:
     return store.put_blob(codec.dumps(value).encode())
 
 
-def put_plan(store: Store, plan: "Plan") -> None:
-    sweep = plan.file.sweep
+def put_sweep(store: Store, sweep: "Sweep") -> None:
     resolved = sweep.model_dump()
     if sweep.search.sampler is not None and not isinstance(sweep.search.sampler, str):
         resolved["search"]["sampler"] = type(sweep.search.sampler).__name__
+    store.put_fact("sweep", resolved)
+
+
+def put_plan(store: Store, plan: "Plan") -> None:
     with store.transaction():
         origins = [*plan.programs.values(), *(study.origin for study in plan.studies)]
         blobs = {key: put(store, each) for key, each in {id(o): o for o in origins}.items()}
@@ -40,7 +44,7 @@ def put_plan(store: Store, plan: "Plan") -> None:
             store.put(
                 rows.Study(*named, study.weight, origin, space, *study.demand(), study.launches)
             )
-        store.put_fact("sweep", resolved)
+        put_sweep(store, plan.file.sweep)
         store.put_fact("file", [str(plan.file.resolve("").absolute())])
         store.put_fact("versions", software.versions())
         compilers = {getattr(study, "compiler", "") for study in plan.studies}
@@ -85,7 +89,7 @@ def kernel(store: Store, trial: rows.Trial) -> Kernel:
 def put_device(store: Store, device: "DeviceInfo") -> None:
     described = {"target": device.target.name, "card": device.card, "host": device.host}
     described |= {"driver": device.driver, "info": codec.dumps(device)}
-    store.put_fact("devices", {**store.fact("devices", {}), device.name: described})
+    store.update_fact("devices", {device.name: described})
 
 
 def devices(store: Store) -> "list[DeviceInfo]":

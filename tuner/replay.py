@@ -1,7 +1,6 @@
 """Runs a sweep on a recorded space. The search is the usual one, and its times are looked up."""
 
 import contextlib
-import json
 import time
 from functools import partial
 from pathlib import Path
@@ -9,11 +8,10 @@ from pathlib import Path
 from tilefarm.codegen import codec
 from tilefarm.codegen.grid import Table
 from tilefarm.codegen.space import key_of
-from tilefarm.errors import InputError
 from tilefarm.results import recorded
 from tilefarm.results.recorded import Recorded, Row
 from tilefarm.results.store import Final, Store, Study, Trial
-from tilefarm.tuner import stopping
+from tilefarm.tuner import records, stopping
 from tilefarm.tuner.history import History, as_study
 from tilefarm.tuner.progress import Progress, duration
 from tilefarm.tuner.search import Search
@@ -30,10 +28,8 @@ def _load(file: SweepFile) -> tuple[Recorded, list[Row]]:
         raise file.error((key,), "does not apply to a recorded space")
     if sweep.budget.roofline:
         raise file.error(("budget", "roofline"), "a recorded space has no roofline")
-    try:
+    with file.blamed(("recorded",)):
         space = recorded.read(file.resolve(str(sweep.recorded)))
-    except InputError as error:
-        raise file.error(("recorded",), str(error)) from None
     rows, choices = space.rows, as_study(space, "").choices
     for name, values in sweep.space.items():
         if name not in choices:
@@ -68,8 +64,7 @@ def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = 
     with contextlib.closing(Store(folder, write=True)) as store, Progress(shown) as progress:
         with store.transaction():
             store.put(study)
-            text = json.dumps(sweep.model_dump(), default=lambda sampler: type(sampler).__name__)
-            store.put_fact("sweep", json.loads(text))
+            records.put_sweep(store, sweep)
             store.put_fact("studies", [study.key])
         for note in history.notes(store):
             progress.note(note)
@@ -97,7 +92,7 @@ def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = 
             if reason:
                 break
         with store.transaction():
-            store.put_fact("stopped", store.fact("stopped", {}) | {study.key: reason})
+            store.update_fact("stopped", {study.key: reason})
             if done[0].time_us:
                 store.put(_final(done))
         progress.note(f"{title}: stopped after {len(done)} trials: {reason}")

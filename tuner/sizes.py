@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,7 +96,7 @@ def resolve(
             example = ", ".join(f"{name}: 1" for name in names)
             hint = f"Add a line such as `sizes: {{{example}}}`."
             raise file.error(("input",), f"no size is given for {', '.join(names)}. {hint}")
-        notes.append(f"no `sizes` given: tuning for {_label(defaults)}")
+        notes.append(f"no `sizes` given: tuning for {label_of(defaults)}")
     sizes: dict[str, Size] = {}
     for number, entry in enumerate(file.sweep.sizes or [defaults]):
         place, given = ("sizes", number), dict(entry)
@@ -110,14 +110,14 @@ def resolve(
             _check_size(file, (*place, name), value)
         if missing := [name for name in names if name not in given]:
             raise file.error(place, f"gives no value for {', '.join(missing)}")
-        label = _label({name: given[name] for name in names})
+        label = label_of({name: given[name] for name in names})
         if label in sizes:
             raise file.error(place, f"{label} is listed twice")
         sizes[label] = Size(label, float(weight), tuple(p.settle(given) for p in patterns))
     return list(sizes.values()), notes
 
 
-def _label(sizes: dict[str, int]) -> str:
+def label_of(sizes: Mapping[str, float]) -> str:
     return ",".join(f"{name}={value}" for name, value in sizes.items()) or "static"
 
 

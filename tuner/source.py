@@ -71,11 +71,9 @@ def mlir_of(path: Path, shapes: Shapes | None, local: Farm) -> bytes:
 
 def load(file: SweepFile, local: Farm) -> Source:
     given = str(file.sweep.input)
-    try:
+    with file.blamed(("input",)):
         path = locate(given, file.resolve(given))
         data = mlir_of(path, None, local)
-    except InputError as error:
-        raise file.error(("input",), str(error)) from None
     name = str(path.absolute()) if path == file.resolve(given) else given
     if path.suffix == ".json":
         extract = read_extract(data, str(path))

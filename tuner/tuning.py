@@ -97,4 +97,4 @@ class Tuning:
     def stopped(self, standings: Sequence[Standing]) -> None:
         reasons = {standing.study.key: self._over(standing) for standing in standings}
         with self.store.transaction():
-            self.store.put_fact("stopped", self.store.fact("stopped", {}) | reasons)
+            self.store.update_fact("stopped", reasons)
