@@ -9,18 +9,18 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import examples
 import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilefarm
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.results.store import Store
-from tilefarm.tuner import records, sweep_file
-from tilefarm.workers import case, cpu, timing, vmfb
+from tilefarm.tuner import records
+from tilefarm.workers import case, cpu, stopwatch, timing, vmfb
 
 RNG = np.random.default_rng(0)
 MATMUL = """
@@ -71,16 +71,9 @@ PROGRAMS: dict[str, tuple[Callable[..., np.ndarray], Callable[[], list[list]], d
 }
 
 
-def timed(work: Callable[[], object], launches: int) -> float:
-    start = time.perf_counter_ns()
-    for _ in range(launches):
-        work()
-    return (time.perf_counter_ns() - start) / 1000 / launches
-
-
 def winner(run: tilefarm.Run) -> tuple[case.Case, cpu.CpuKernel]:
     """The winner of a run with one study, loaded into this process."""
-    with closing(Store(run.folder)) as store:
+    with Store(run.folder) as store:
         kernel = records.kernel(store, store.trial(int(run.best().trial.item())))
         (site,) = next(iter(records.programs(store).values())).sites
         launch: Launch = site.calls[0].launch(records.subject(store).sizes[0].leaves())
@@ -91,7 +84,7 @@ def winner(run: tilefarm.Run) -> tuple[case.Case, cpu.CpuKernel]:
 
 def race(loaded: cpu.CpuKernel, other: Callable[[], object]) -> tuple[float, float, timing.Ratio]:
     ours, theirs = timing.interleave(
-        [partial(loaded.time, cold=False), partial(timed, other)], 1, 4e6
+        [partial(loaded.time, cold=False), partial(stopwatch.wall_us, other)], 1, 4e6
     )
     return statistics.median(ours), statistics.median(theirs), timing.speedup(theirs, ours)
 
@@ -135,11 +128,10 @@ def benchmark(name: str, out: Path) -> None:
     print(f"\n== {name}")
     if name == "matmul":
         (out / "matmul.mlir").write_text(MATMUL)
-        sweep = sweep_file.load({"input": out / "matmul.mlir", "budget": {"trials": 100}})
+        sweep = {"input": out / "matmul.mlir", "budget": {"trials": 100}}
     else:
-        sweep = sweep_file.load(sweep_file.example(name))
-    source, start = sweep.resolve(sweep.sweep.input), time.monotonic()
-    given = sweep.sweep.model_dump(exclude_unset=True) | {"input": source, "targets": ["cpu"]}
+        sweep = examples.sweep(name)
+    source, start, given = sweep["input"], time.monotonic(), sweep | {"targets": ["cpu"]}
     run = tilefarm.run(given, out / name, progress=False)
     print(f"{time.monotonic() - start:.0f} s: {run.trials().status.value_counts().to_dict()}")
     columns = [
@@ -160,8 +152,8 @@ def benchmark(name: str, out: Path) -> None:
             print(f"whole program, {size}, {each.driver}: {each.speedup}")
     print(*exported.notes, sep="\n", end="\n" * bool(exported.notes))
     tilefarm.compile(exported.folder, source, out / f"{name}.vmfb")
-    function, examples, tolerance = PROGRAMS[name]
-    for inputs in examples():
+    function, trying, tolerance = PROGRAMS[name]
+    for inputs in trying():
         module = vmfb.Module(
             (out / f"{name}.vmfb").read_bytes(), vmfb.Invocation("main_graph", inputs), "local-task"
         )

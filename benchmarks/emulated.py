@@ -11,8 +11,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import examples
+
 import tilefarm
-from tilefarm.tuner import sweep_file
 
 TARGETS = ["cuda:sm_90", "hip:gfx942", "hip:gfx1100"]
 # Ragged, and small enough for the reference to take a second.
@@ -27,9 +28,7 @@ def assemble(ptx: str, folder: Path) -> None:
 
 
 def benchmark(name: str, folder: Path) -> None:
-    file = sweep_file.load(sweep_file.example(name))
-    sweep = file.sweep.model_dump(exclude_unset=True) | {"targets": TARGETS}
-    sweep |= {"input": file.resolve(file.sweep.input), "sizes": SIZES.get(name)}
+    sweep = examples.sweep(name) | {"targets": TARGETS, "sizes": SIZES.get(name)}
     # A config that spills is dropped unchecked, so go on until each study has enough others.
     budget, missing = 1, CONFIGS
     while missing > 0:

@@ -40,10 +40,8 @@ def farm_of(devices: int) -> RayFarm:
 
 
 def finished(folder: Path) -> np.ndarray:
-    store = Store(folder)
-    times = np.array(store.trial_columns()["finished"])
-    store.close()
-    return times
+    with Store(folder) as store:
+        return np.array(store.trial_columns()["finished"])
 
 
 def busy(folder: Path, devices: int = 64, seconds: int = 40) -> None:
@@ -62,8 +60,8 @@ def busy(folder: Path, devices: int = 64, seconds: int = 40) -> None:
             low = ends[table.drop_duplicates("device").index].max()
             high = ends[-1] - 2
             inside = np.clip(ends, low, high) - np.clip(ends - 1, low, high)
-            store = Store(out)
-            drift = sum(low < e.time < high for e in store.events() if e.kind == "drift")
+            with Store(out) as store:
+                drift = sum(low < e.time < high for e in store.events() if e.kind == "drift")
             share, again = (x / (devices * (high - low)) for x in (inside.sum(), drift))
             print(
                 f"{sampler or 'default'} sampler, {devices} devices, {high - low:.0f} s: "

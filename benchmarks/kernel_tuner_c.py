@@ -72,15 +72,14 @@ def seconds(command: list[object], folder: Path) -> float:
 
 
 def compare(n: int | None, small: bool) -> None:
+    import examples
+
     import tilefarm
     from tilefarm.tuner import plan, sweep_file
     from tilefarm.tuner.farm import LocalFarm
     from tilefarm.workers import cpu, jobs, timing
 
-    sweep = sweep_file.load(CONFIGS / "matmul_c.yaml").sweep.model_dump(exclude_defaults=True)
-    for key in ("source", "reference"):
-        sweep["kernel"][key] = str(CONFIGS / sweep["kernel"][key])
-    sweep |= {"budget": {}, "search": {"sampler": "exhaustive"}}
+    sweep = examples.sweep("matmul_c") | {"budget": {}, "search": {"sampler": "exhaustive"}}
     if n:
         sweep["sizes"], sweep["space"]["DEPTH"][0] = [{"n": n}], n
     if small:

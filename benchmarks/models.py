@@ -10,13 +10,11 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from cpu import timed
 
 import tilefarm
 from tilefarm.codegen.iree import bundle, tools
@@ -24,7 +22,7 @@ from tilefarm.codegen.program import Program
 from tilefarm.results.store import Store
 from tilefarm.tuner import ranking, records, source
 from tilefarm.tuner.whole import Subject
-from tilefarm.workers import profile, timing, vmfb
+from tilefarm.workers import profile, stopwatch, timing, vmfb
 from tilefarm.workers.cpu import probe
 
 MINILM = {"input": "Xenova/all-MiniLM-L6-v2", "sizes": {"batch_size": 1, "sequence_length": 128}}
@@ -57,7 +55,7 @@ def sweep_for(name: str, targets: list[str]) -> dict[str, object]:
 
 
 def stored(run: tilefarm.Run) -> tuple[Subject, list[Program]]:
-    with closing(Store(run.folder)) as store:
+    with Store(run.folder) as store:
         return records.subject(store), list(records.programs(store).values())
 
 
@@ -147,7 +145,7 @@ def benchmark(name: str, minutes: float, out: Path) -> None:
         gap = np.abs(modules[0].outputs()[0] - session.run(None, feeds)[0]).max()
         timers = [
             *(module.time for module in modules),
-            partial(timed, partial(session.run, None, feeds)),
+            partial(stopwatch.wall_us, partial(session.run, None, feeds)),
         ]
         tuned, *others = timing.interleave(timers, 1, 6e6)
         print(f"{uri}: {statistics.median(tuned) / 1000:.1f} ms, within {gap:.1e} of onnxruntime")

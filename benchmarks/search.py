@@ -26,10 +26,10 @@ import search_peers
 from search_curves import draw
 
 from tilefarm import tuner
+from tilefarm.codegen.domain import Config, Domain
 from tilefarm.codegen.grid import Grid, Table
-from tilefarm.codegen.space import Config, Domain
 from tilefarm.results import recorded
-from tilefarm.results.store import Trial
+from tilefarm.results.rows import Trial
 from tilefarm.tuner.guide import Guide
 from tilefarm.tuner.history import of_recorded
 from tilefarm.tuner.search import Search
@@ -165,7 +165,7 @@ def table(arguments: argparse.Namespace) -> None:
             if arguments.by_space:
                 print(f"    {record.name}", each[[m - 1 for m in MARKS if m <= length]].round(3))
     if arguments.svg:
-        arguments.svg.write_text(draw({study.strategies[n][0]: mean for n, mean in means.items()}))
+        draw({study.strategies[n][0]: mean for n, mean in means.items()}, arguments.svg)
 
 
 def _costs(space: Domain, time_us: Callable[[Config], float | None], trials: int) -> str:

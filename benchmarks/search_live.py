@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from cpu import MATMUL
 
 from tilefarm.codegen import native
+from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.iree import calls
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config, Space, key_of
+from tilefarm.codegen.space import Space
 from tilefarm.tuner.search import Search
 from tilefarm.workers import cpu, jobs
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
+from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.kernel import Geometry, Kernel
-from tilefarm.codegen.space import Config, key_of
 from tilefarm.codegen.targets import Target
 from tilefarm.workers.device import DeviceInfo
 from tilefarm.workers.jobs import Outcome

@@ -1,13 +1,13 @@
 """Stores with made-up times, for testing and timing the report. Nothing in them was measured."""
 
-import contextlib
 import itertools
 import math
 import random
 import statistics
 from pathlib import Path
 
-from tilefarm.results.store import Event, Final, Store, Study, Trial
+from tilefarm.results.rows import Event, Final, Study, Trial
+from tilefarm.results.store import Store
 
 START = 1_790_000_000.0
 SPACE = {
@@ -88,7 +88,7 @@ def write(folder: Path, trials: int, dispatches: int, cards: dict[str, float]) -
         for card in cards
         for n in "01"
     }
-    with contextlib.closing(Store(folder, write=True)) as store, store.transaction():
+    with Store(folder, write=True) as store, store.transaction():
         store.put_fact("sweep", {"name": "synthetic"})
         store.put_fact("studies", [study.key for study in studies])
         store.put_fact("limits", {card: {"copy": 2e12, "matrix": 6e13} for card in cards})

@@ -25,6 +25,8 @@ from tilefarm.codegen import dtypes
 
 Attr = int | float | str | None
 
+# Of `cmpi`, in the order of the numbers that MLIR gives them.
+PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 INTEGER_DIVISIONS = {"divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui"}
 
 

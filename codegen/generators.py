@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tilefarm.codegen import native
+from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.iree import calls, steering
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Program, Site
-from tilefarm.codegen.space import Config, Family, Setting
+from tilefarm.codegen.space import Family
 
 
 def families(

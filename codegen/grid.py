@@ -11,7 +11,15 @@ import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from tilefarm.codegen.space import Choices, Config, Domain, Setting, permutation, variations
+from tilefarm.codegen.domain import (
+    Choices,
+    Config,
+    Domain,
+    Setting,
+    digits,
+    permutation,
+    variations,
+)
 
 Predicate = Callable[[Config], object]
 Constraint = tuple[Collection[str], Predicate]
@@ -205,11 +213,7 @@ class Grid(Domain):
             yield from map(self._config, self._sampled(rng))
             return
         for point in permutation(math.prod(map(len, tables)), rng):
-            rows = []
-            for table in tables:
-                point, position = divmod(point, len(table))
-                rows.append(table[position])
-            yield self._config(rows)
+            yield self._config(digits(point, tables))
 
     def _sampled(self, rng: random.Random) -> Iterator[tuple[Row, ...]]:
         """Random draws until they only repeat, and then a pass in order for those they missed."""

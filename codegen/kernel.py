@@ -1,15 +1,24 @@
 """A compiled kernel, and the record of how it is launched."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.expr import Expr
 from tilefarm.errors import TilefarmError
 
+MESSAGE_CHARACTERS = 2000
+
 
 class CompileError(TilefarmError):
     """A compiler refused a kernel. The message is the compiler's."""
+
+
+def essence(log: str) -> str:
+    """A compiler's log from the line of its first error."""
+    first = re.search(r"^.*\b(error|undefined)\b", log, re.M)
+    return log[first.start() if first else 0 :].strip("\0\n ")[:MESSAGE_CHARACTERS]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """What kernels are compiled for, and each chip's limits."""
 
-import difflib
 from dataclasses import dataclass
 
-from tilefarm.errors import InputError
+from tilefarm.errors import InputError, suggest
 
 CUDA_CHIPS = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120")
 CDNA_CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950")
@@ -77,9 +76,7 @@ class Target:
 
 def check_name(name: str) -> str:
     if name not in NAMES:
-        near = difflib.get_close_matches(name.lower(), NAMES, n=1, cutoff=0.4)
-        hint = f"Did you mean {near[0]!r}? " if near else ""
-        raise InputError(f"unknown target {name!r}. {hint}The targets are {', '.join(NAMES)}.")
+        raise InputError(f"unknown target {name!r}. {suggest(name, NAMES)}")
     return name
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from tilefarm.results.rows import PASSED
 from tilefarm.results.store import Store
 
 _NUMBERS: dict[str, type] = {"trial": int, "baseline": bool}
@@ -43,7 +44,7 @@ class Columns:
 
     @property
     def failed(self) -> NDArray[np.bool_]:
-        return ~among(self["status"], ["ok", "untimed"])
+        return ~among(self["status"], PASSED)
 
     @cached_property
     def _studies(self) -> dict[Any, NDArray[Any]]:

@@ -2,11 +2,9 @@
 
 import base64
 import collections
-import contextlib
 import json
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,9 @@ from numpy.typing import NDArray
 import tilefarm
 from tilefarm.dashboards import failures, farm, outcomes, searches
 from tilefarm.dashboards.columns import Columns
-from tilefarm.results.store import Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store, StrPath
 
-StrPath = str | os.PathLike[str]
 Document = dict[str, Any]
 # Given a store, the function from one of its trials to that trial's code, as texts by their titles.
 Listings = Callable[[Store], Callable[[Trial], dict[str, str]]]
@@ -26,10 +24,7 @@ MOST_ROWS = 200_000  # trials in the tables, of all studies together
 MOST_CHARACTERS = 200_000  # of one listing or message
 
 
-@contextlib.contextmanager
-def opened(folder: StrPath) -> Iterator[Store]:
-    with contextlib.closing(Store(Path(folder))) as store:
-        yield store
+opened = Store  # Released under this name.
 
 
 def title(store: Store) -> str:
@@ -54,7 +49,7 @@ def overview(store: Store, trials: Columns, against: StrPath | None) -> Document
     studies = [row | searches.course(trials.of(row["key"])) for row in outcomes.rows(store)]
     earlier: Document | None = None
     if against is not None:
-        with opened(against) as other:
+        with Store(against) as other:
             earlier = {"folder": str(against), "studies": outcomes.rows(other)}
             earlier |= outcomes.changes(other, store)
     return {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilefarm.dashboards.columns import Columns, positions
-from tilefarm.results.store import Study
+from tilefarm.results.rows import Study
 
 MOST_GROUPS = 200
 MOST_CHARACTERS = 2000

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefarm.dashboards.columns import Columns, among, positions
-from tilefarm.results.store import Event, Store
+from tilefarm.results.rows import Event
+from tilefarm.results.store import Store
 
 PAUSE_S = 600  # A sweep in which nothing happens for this long had stopped. The gap is left out.
 MOST_BINS, TRIALS_PER_BIN = 30, 4

@@ -9,10 +9,10 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from tilefarm.dashboards import documents, page
 from tilefarm.dashboards.columns import Columns
-from tilefarm.dashboards.documents import Listings, StrPath
+from tilefarm.dashboards.documents import Listings
 from tilefarm.dashboards.server import respond
 from tilefarm.errors import InputError
-from tilefarm.results.store import FILE
+from tilefarm.results.store import FILE, Store, StrPath
 
 
 def application(
@@ -20,7 +20,7 @@ def application(
 ) -> WSGIApplication:
     folders = [Path(each) for each in (folder, against) if each is not None]
     for each in reversed(folders):  # Refuses what is not a run.
-        with documents.opened(each) as store:
+        with Store(each) as store:
             shell = page.render(documents.title(store), None)
     reading = threading.Lock()
 
@@ -36,7 +36,7 @@ def application(
 
     @functools.lru_cache(maxsize=1)
     def trials_at(_revision: str) -> Columns:
-        with documents.opened(folder) as store:
+        with Store(folder) as store:
             return Columns.read(store)
 
     def document(name: str) -> documents.Document:
@@ -44,7 +44,7 @@ def application(
         now = revision()
         if name == "revision":
             return {"revision": now}
-        with reading, documents.opened(folder) as store:
+        with reading, Store(folder) as store:
             if name == "overview":
                 return documents.overview(store, trials_at(now), against) | {"revision": now}
             if kind == "study" and any(study.key == which for study in store.studies()):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilefarm.dashboards import documents, outcomes
-from tilefarm.dashboards.documents import StrPath
+from tilefarm.results.store import Store, StrPath
 
 MOST_ROWS = 20
 _HEADER = ["dispatch", "size", "card", "baseline (µs)", "best (µs)", "speed-up (95%)", "verdict"]
@@ -30,7 +30,7 @@ def _cells(row: dict[str, Any]) -> list[object]:
 
 
 def summary(folder: StrPath) -> str:
-    with documents.opened(folder) as store:
+    with Store(folder) as store:
         title, rows, whole = documents.title(store), outcomes.rows(store), outcomes.whole(store)
     rows.sort(key=lambda row: -row["weight"] * row["launches"] * (row["before_us"] or 0))
     trials, faster = sum(r["trials"] for r in rows), sum(r["state"] == "faster" for r in rows)

@@ -7,8 +7,8 @@ import string
 from collections.abc import Mapping
 from importlib import resources
 
-_SCRIPTS = ["text", "table", "chart", "gains", "headroom", "why", "trial"]
-_SCRIPTS += ["failures", "farm", "changes", "main"]
+_SCRIPTS = ["text", "table", "chart", "search", "gains", "headroom", "parallel", "why"]
+_SCRIPTS += ["trial", "failures", "farm", "changes", "main"]
 
 
 def _read(package: str, *path: str) -> str:

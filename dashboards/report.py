@@ -8,10 +8,11 @@ import numpy as np
 
 from tilefarm.dashboards import documents, page
 from tilefarm.dashboards.columns import Columns
-from tilefarm.dashboards.documents import Listings, StrPath
+from tilefarm.dashboards.documents import Listings
 from tilefarm.errors import InputError
 from tilefarm.results.bulk import uncollected
-from tilefarm.results.store import FILE, Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import FILE, Store, StrPath
 
 # Every trial has its row. Samples and code are large, so only the most telling trials bring theirs.
 MOST_DETAILED = 500
@@ -26,7 +27,7 @@ def write(
     """`against` is an earlier run, to be shown beside this one."""
     if Path(out).name == FILE:
         raise InputError(f"{out} is the name of a run's store; name an HTML file")
-    with documents.opened(folder) as store, uncollected():
+    with Store(folder) as store, uncollected():
         trials = Columns.read(store)
         overview = documents.overview(store, trials, against)
         numbers = _by_interest(overview, trials)[:MOST_DETAILED]

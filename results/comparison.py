@@ -12,7 +12,8 @@ import pandas as pd
 from tilefarm.errors import InputError
 from tilefarm.results import change
 from tilefarm.results.change import Change
-from tilefarm.results.store import Store, Study, Trial
+from tilefarm.results.rows import NAMING, Study, Trial
+from tilefarm.results.store import Store
 
 BASELINE, WINNER = "baseline", "winner"
 # Keys of a benchmarked trial's conditions: the rows that it stands for, each block's conditions,
@@ -20,7 +21,6 @@ BASELINE, WINNER = "baseline", "winner"
 ROLES, BLOCKS, AGAINST = "roles", "blocks", "against"
 # A tuning run's times come from one moment. How far off that may be, on a CPU and on a GPU:
 ONE_MOMENT = {True: 1.5, False: 1.05}
-_NAMES = ["dispatch", "size", "target", "card", "kernel"]
 _FIGURES = ["before_us", "after_us", "ratio", "ratio_low", "ratio_high"]
 
 
@@ -73,10 +73,11 @@ def compare(before: Store, after: Store, threshold: float = change.THRESHOLD) ->
     for old, new in pairs:
         row = new or old
         assert row
-        names = [row.study.dispatch, row.study.size, row.study.target, row.study.card, row.role]
         times = {"before_us": old and old.time_us, "after_us": new and new.time_us}
-        lines.append(dict(zip(_NAMES, names, strict=True)) | times | _judged(old, new, threshold))
-    table = pd.DataFrame(lines, columns=[*_NAMES, *_FIGURES, "verdict", "regressed", "note"])
+        lines.append(row.study.names | {"kernel": row.role} | times | _judged(old, new, threshold))
+    table = pd.DataFrame(
+        lines, columns=[*NAMING, "kernel", *_FIGURES, "verdict", "regressed", "note"]
+    )
     table["regressed"] = table["verdict"].isin(["slower", "broken"])
     old_facts, new_facts = _facts(before), _facts(after)
     differing = [
@@ -127,7 +128,7 @@ def _repeats(old: _Row | None, new: _Row | None) -> bool:
 def _judged(old: _Row | None, new: _Row | None, threshold: float) -> dict[str, Any]:
     if not old or not new:
         return {"verdict": "undecided", "note": f"only in the {'first' if old else 'second'} run"}
-    worked = [row.trial.status in ("ok", "untimed") for row in (old, new)]
+    worked = [row.trial.passed for row in (old, new)]
     if not old.time_us or not new.time_us:
         trial = (old if new.time_us else new).trial
         note = f"{'before' if new.time_us else 'after'}: {trial.status}: {trial.message}"

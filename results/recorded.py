@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilefarm.errors import InputError
+from tilefarm.errors import InputError, unreadable
 
 MAX_BYTES = 512 << 20  # once unpacked
 
@@ -92,7 +92,7 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError:
         raise InputError(f"{path}: not text in UTF-8; gzip needs a name that ends in .gz") from None
     except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+        raise unreadable(path, error) from None
 
 
 def _row(place: str, config: dict[str, Any], word: object, time: Any, scale: float) -> Row:

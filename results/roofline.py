@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tilefarm.results.store import Study
+from tilefarm.results.rows import Study
 
 CACHED_BYTES = 8 << 20  # With a warm cache, a dispatch this small need not touch main memory.
 

@@ -19,142 +19,22 @@ import fcntl
 import hashlib
 import json
 import operator
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from tilefarm.errors import InputError, TilefarmError
+from tilefarm.results.rows import Event, Final, Study, Trial
+from tilefarm.results.schema import APPLICATION_ID, FORMAT, STEPS
 
+StrPath = str | os.PathLike[str]
 FILE = "store.sqlite"
-APPLICATION_ID = int.from_bytes(b"tfrm")
 
-# A JSON_TEXT column is read and written as the value that its text spells.
-# Each step makes the next format from the one before. A reader takes older formats as they are.
-_STEPS = [
-    f"""
-CREATE TABLE facts (name TEXT PRIMARY KEY, value JSON_TEXT NOT NULL);
-CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE studies (
-    key TEXT PRIMARY KEY, dispatch TEXT NOT NULL, sizes JSON_TEXT NOT NULL, target TEXT NOT NULL,
-    card TEXT NOT NULL, cache TEXT NOT NULL, weight REAL NOT NULL, program TEXT NOT NULL,
-    choices JSON_TEXT NOT NULL, bytes REAL NOT NULL, flops REAL NOT NULL, unit TEXT NOT NULL
-);
-CREATE TABLE trials (
-    trial INTEGER PRIMARY KEY, study TEXT NOT NULL REFERENCES studies, config JSON_TEXT NOT NULL,
-    generator TEXT NOT NULL, baseline INTEGER NOT NULL, status TEXT NOT NULL, device TEXT NOT NULL,
-    time_us REAL, message TEXT NOT NULL, stopped_early INTEGER NOT NULL,
-    samples_us JSON_TEXT NOT NULL, kernel TEXT, resources JSON_TEXT NOT NULL,
-    finished REAL NOT NULL, UNIQUE (study, config)
-);
-CREATE TABLE finals (
-    study TEXT PRIMARY KEY REFERENCES studies, device TEXT NOT NULL, samples_us JSON_TEXT NOT NULL,
-    trial INTEGER NOT NULL, time_us REAL NOT NULL, baseline_us REAL NOT NULL, speedup REAL NOT NULL,
-    speedup_low REAL NOT NULL, speedup_high REAL NOT NULL, verdict TEXT NOT NULL
-);
-PRAGMA application_id = {APPLICATION_ID};
-""",
-    """
-ALTER TABLE studies ADD launches INTEGER NOT NULL DEFAULT 1;
-ALTER TABLE studies ADD replayed INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE trials ADD metrics JSON_TEXT NOT NULL DEFAULT '{}';
-ALTER TABLE trials ADD conditions JSON_TEXT NOT NULL DEFAULT '{}';
-ALTER TABLE trials ADD busy_s REAL NOT NULL DEFAULT 0;
-ALTER TABLE finals ADD conditions JSON_TEXT NOT NULL DEFAULT '{}';
-CREATE INDEX standings ON trials (study, baseline, time_us);
-CREATE TABLE events (
-    time REAL NOT NULL, device TEXT NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL, value REAL
-);
-""",
-]
-FORMAT = len(_STEPS)
 _spelled = json.JSONEncoder(sort_keys=True).encode
 sqlite3.register_converter("JSON_TEXT", json.loads)
-
-
-@dataclass(frozen=True)
-class Study:
-    key: str  # a hash of everything that the study's times depend on
-    dispatch: str
-    sizes: list[str]  # Sizes at which the dispatch is launched alike share a study.
-    target: str
-    card: str
-    cache: str
-    weight: float
-    program: str  # a blob
-    choices: dict[str, list[Any]]
-    bytes: float = 0  # that one launch must move
-    flops: float = 0
-    unit: str = "vector"  # which of the card's arithmetic limits applies
-    launches: int = 1  # in one run of the program
-    replayed: bool = False  # Its times were looked up in a recorded space, and not measured.
-
-    @property
-    def size(self) -> str:
-        return "; ".join(self.sizes)
-
-
-@dataclass(frozen=True)
-class Trial:
-    study: str
-    config: dict[str, Any]  # empty for IREE's own kernel
-    generator: str
-    baseline: bool
-    status: str
-    finished: float  # Unix time
-    device: str = ""
-    time_us: float | None = None
-    message: str = ""
-    stopped_early: bool = False
-    samples_us: list[float] = field(default_factory=list)
-    kernel: str | None = None  # a blob
-    resources: dict[str, float] = field(default_factory=dict)
-    trial: int | None = None  # The store gives the number.
-    metrics: dict[str, float] = field(default_factory=dict)  # the user's own
-    # Any of: clock_mhz, memory_mhz, throttled (reasons, as text), noise (the samples' interquartile
-    # range over their median), drift (see Event), binary (a hash), same_as (a trial).
-    conditions: dict[str, Any] = field(default_factory=dict)
-    busy_s: float = 0.0  # for which it held its device
-
-    @property
-    def adjusted_us(self) -> float | None:
-        """The time with its device's drift taken out. It ranks trials, and is no measurement."""
-        return self.time_us and self.time_us / self.conditions.get("drift", 1)
-
-
-@dataclass(frozen=True)
-class Final:
-    """A study's finalists timed against its baseline, and what came of it."""
-
-    study: str
-    device: str
-    samples_us: dict[str, list[float]]  # by trial; empty for one that is wrong at this size
-    trial: int
-    time_us: float
-    baseline_us: float
-    speedup: float
-    speedup_low: float
-    speedup_high: float
-    verdict: str
-    conditions: dict[str, Any] = field(default_factory=dict)  # as a trial's
-
-
-@dataclass(frozen=True)
-class Event:
-    """What happened to a device, or to a node.
-
-    `kind` is `joined`, `left`, `unhealthy` (out of the pool until it joins again), `lost` (a worker
-    died, and its job was tried again), `refused` (a node), `waiting` (a card has no device) or
-    `drift`. For `drift`, `value` is a baseline's time now over its first time on that card.
-    """
-
-    time: float  # Unix time
-    device: str
-    kind: str
-    message: str = ""
-    value: float | None = None
 
 
 Record = TypeVar("Record", Study, Trial, Final, Event)
@@ -162,9 +42,9 @@ _TABLES = {Study: "studies", Trial: "trials", Final: "finals", Event: "events"}
 
 
 class Store:
-    def __init__(self, folder: Path, write: bool = False) -> None:
-        self.folder, self._resources = folder, contextlib.ExitStack()
-        path = folder / FILE
+    def __init__(self, folder: StrPath, write: bool = False) -> None:
+        self.folder, self._resources = Path(folder), contextlib.ExitStack()
+        path = self.folder / FILE
         if write:
             self._claim()
         elif not path.is_file():
@@ -179,6 +59,12 @@ class Store:
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                 raise TilefarmError(f"cannot open {path}: {error}") from None
             raise InputError(f"{path}: {error}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _claim(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -198,7 +84,7 @@ class Store:
         if (found := self._db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise InputError(f"format {found} needs a newer tilefarm; this one reads {FORMAT}")
         if write and found < FORMAT:
-            steps = "".join(_STEPS[found:])
+            steps = "".join(STEPS[found:])
             self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
         self.format = FORMAT if write else found
 

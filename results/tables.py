@@ -10,9 +10,9 @@ import pandas as pd
 
 from tilefarm.results import roofline
 from tilefarm.results.bulk import uncollected
-from tilefarm.results.store import Event, Final, Store, Study
+from tilefarm.results.rows import NAMING, Event, Final, Study
+from tilefarm.results.store import Store
 
-_STUDY = ["dispatch", "size", "target", "card"]
 _RESOURCES = ["registers", "shared_bytes", "spill_bytes"]
 _COUNTERS = ["fetched_per_byte", "bank_conflicts"]
 _ROOFLINE = ["gb_per_s", "tflop_per_s", "roofline", "bound"]
@@ -20,10 +20,6 @@ _TRIAL = ["device", "generator", "baseline", "status", "time_us", "message", "st
 _CONDITIONS = dict.fromkeys(["noise", "drift", "clock_mhz", "memory_mhz"], "float")
 _CONDITIONS |= {"throttled": "string", "same_as": "Int64"}
 _FINAL = ["time_us", "baseline_us", "speedup", "speedup_low", "speedup_high"]
-
-
-def _named(study: Study) -> dict[str, Any]:
-    return {name: getattr(study, name) for name in _STUDY}
 
 
 def _field(cells: Sequence[dict[str, Any]], name: str) -> list[Any]:
@@ -49,9 +45,9 @@ def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
     studies = {study.key: study for study in store.studies(outdated)}
     if not all(current := [key in studies for key in found["study"]]):
         found = {name: list(itertools.compress(cells, current)) for name, cells in found.items()}
-    named = {key: vars(study) | _named(study) for key, study in studies.items()}
+    named = {key: vars(study) | study.names for key, study in studies.items()}
     columns: dict[str, Any] = {"trial": found["trial"]}
-    columns |= {name: [named[key][name] for key in found["study"]] for name in _STUDY}
+    columns |= {name: [named[key][name] for key in found["study"]] for name in NAMING}
     columns |= {name: found[name] for name in [*_TRIAL, "samples"]}
     columns["cache"] = [named[key]["cache"] for key in found["study"]]
     columns |= _spread(found["resources"], [*_RESOURCES, *_COUNTERS])
@@ -85,9 +81,9 @@ def best(store: Store) -> pd.DataFrame:
         final = store.final(study.key)
         rates = _roofline(study, final.time_us, limits.get(study.card)) if final else {}
         notes = {"stopped": stopped.get(study.key, ""), "replayed": bool(study.replayed)}
-        rows.append(_named(study) | _outcome(store, study, final) | rates | notes)
+        rows.append(study.names | _outcome(store, study, final) | rates | notes)
     columns = [
-        *_STUDY,
+        *NAMING,
         "trial",
         *_FINAL,
         "verdict",

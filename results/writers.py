@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from tilefarm.errors import InputError
-from tilefarm.results.store import Study, Trial
+from tilefarm.results.rows import Study, Trial
 
 # The first ending that a file's name has gives its format.
 ENDINGS = {".t4.json": "t4", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
@@ -51,10 +51,7 @@ def _inert(table: pd.DataFrame) -> pd.DataFrame:
 
 def t4(studies: Sequence[Study], trials: Sequence[Trial]) -> bytes:
     """T4 knows one space. So whatever tells these studies apart becomes a parameter of it."""
-    facts = {
-        study.key: {name: getattr(study, name) for name in ("dispatch", "size", "target", "card")}
-        for study in studies
-    }
+    facts = {study.key: study.names for study in studies}
     apart = {
         key: {n: v for n, v in own.items() if any(other[n] != v for other in facts.values())}
         for key, own in facts.items()

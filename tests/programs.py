@@ -2,8 +2,6 @@
 
 import textwrap
 
-import numpy as np
-
 
 def in_turn(cases, *lists):
     """Each case with the next entry of each list. That meets every entry, at a share of the cost of
@@ -217,11 +215,6 @@ def with_a_sort(n):
         iree_linalg_ext.yield %less : i1
     }} -> {kind}"""
     return p.text(p._new("mn", "f32", text))
-
-
-def numpy_softmax(x):
-    e = np.exp(x - x.max(1, keepdims=True))
-    return e / e.sum(1, keepdims=True)
 
 
 def attention():

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ CPU = cpu.Cpu()
 
 def example(name):
     return (ROOT / "configs" / f"{name}.mlir").read_text()
+
+
+def stored_run(folder, version=1):
+    """A copy of a run that an earlier release stored, in this format."""
+    return shutil.copytree(ROOT / "tests" / "stored" / f"run-{version}", folder)
 
 
 def seed_path(number):
@@ -70,7 +76,7 @@ def check_case(kernel, example, name, budget=float("inf")):
 
 def call_workgroups(kernel, arguments, workgroups):
     """Run only some workgroups of a CPU kernel."""
-    engine = backend.jit(objects=(kernel.binary,))
-    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(arguments) + 1))
+    types = [ctypes.c_int64] * (len(arguments) + 1)
+    _engine, call = backend.procedure("", kernel.symbol, *types, objects=(kernel.binary,))
     for group in workgroups:
-        kind(engine.get_function_address(kernel.symbol))(*arguments, group)
+        call(*arguments, group)

@@ -1,4 +1,3 @@
-import contextlib
 import shutil
 import time
 
@@ -46,7 +45,7 @@ def test_listed_configs_are_checked_and_timed_in_blocks(first):
     assert (first.folder.name, list(table.status)) == ("k-bench", ["ok", "ok", "wrong_result"])
     assert list(table.param_WORK) == [20, 1, 20]
     assert list(first.best().trial) == [2]
-    with contextlib.closing(Store(first.folder)) as store:
+    with Store(first.folder) as store:
         trial = store.trial(1)
     blocks = trial.conditions["blocks"]
     assert len(blocks) == 12

@@ -1,15 +1,14 @@
 import io
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonschema
 import pandas as pd
 import programs
 import pytest
+import support
 from ruamel.yaml import YAML
 
 import tilefarm
@@ -23,7 +22,7 @@ def folder(tmp_path_factory):
     """A softmax, timed on a CPU and emulated for a GPU. test_docs.py reads a run that is new."""
     folder = tmp_path_factory.mktemp("cli")
     (folder / "model.mlir").write_text(programs.softmax(16, 100))
-    return str(shutil.copytree(Path(__file__).parent / "stored" / "run-1", folder / "run"))
+    return str(support.stored_run(folder / "run"))
 
 
 def test_tables_in_each_format(folder, capsys, tmp_path):

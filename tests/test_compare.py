@@ -1,4 +1,3 @@
-import contextlib
 import json
 
 import numpy as np
@@ -41,7 +40,7 @@ def stored(tmp_path):
 
     def make(name, card="Xeon", cache="warm", driver="1", benched=True, **kernels):
         rng = np.random.default_rng(list(name.encode()))
-        with contextlib.closing(Store(tmp_path / name, True)) as store, store.transaction():
+        with Store(tmp_path / name, True) as store, store.transaction():
             store.put_fact("studies", list(kernels))
             store.put_fact("devices", {"host/cpu": {"card": card, "driver": driver}})
             for key, value in kernels.items():

@@ -14,12 +14,12 @@ from unittest.mock import create_autospec
 import programs
 import pytest
 from ruamel.yaml import YAML
+from support import ROOT
 
 import tilefarm
 from tilefarm.tuner import api, benchmarking, cli, commands, runs, sweep_file
 from tilefarm.tuner.farm import LocalFarm
 
-ROOT = Path(__file__).parent.parent
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }

@@ -3,6 +3,7 @@
 import re
 
 import dumps
+import examples
 import numpy as np
 import own
 import pytest
@@ -11,7 +12,6 @@ from own import array, scalar
 
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.errors import InputError
-from tilefarm.tuner import sweep_file
 from tilefarm.workers import emulator
 from tilefarm.workers.emulator import own as emulated
 
@@ -77,11 +77,9 @@ def test_the_real_ptx_as_a_kernel_and_as_a_baseline():
 
     constants = [0, 0, "ROWS * 1000", 0, 1000, 0, -9, -1, 100, 0]
     baseline = kernel | {"constants": constants, "workgroup_count": "ceil(ROWS * 1000 / 32)"}
-    sweep = sweep_file.load(sweep_file.example("flat_index")).sweep.model_dump(
-        exclude_defaults=True
+    study = own.study(
+        examples.sweep("flat_index") | {"targets": "cuda:sm_90", "baseline": baseline}
     )
-    sweep |= {"input": support.ROOT / "configs/flat_index.mlir", "targets": "cuda:sm_90"}
-    study = own.study(sweep | {"baseline": baseline})
     built, known = (
         own.build(study),
         dumps.flat_index(support.seed(1), "sm_90", study.problem.launch),

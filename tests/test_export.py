@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import json
 import shutil
@@ -51,7 +50,7 @@ def test_the_whole_programs_times_are_kept_in_the_run(tuned):
     result, model = tuned
     export._record(model.parent / "run", [dataclasses.replace(result, card="another")])
     export._record(model.parent / "run", [dataclasses.replace(result, card="another")])
-    with contextlib.closing(Store(model.parent / "run")) as store:
+    with Store(model.parent / "run") as store:
         rows = store.fact("whole")
     assert [row["card"] for row in rows] == [result.card] * 4 + ["another"] * 4
     assert rows[3]["speedup"] == result.comparisons["D=16"][1].speedup.value
@@ -150,7 +149,7 @@ def test_scalars_booleans_and_bf16_pass_through_irees_runtime(tune, tmp_path):
         sizes={"D": 100},
         budget={"trials": 2},
     )
-    with contextlib.closing(Store(run.folder, write=True)) as sweeping:  # It is no obstacle.
+    with Store(run.folder, write=True) as sweeping:  # It is no obstacle.
         (result,) = run.export(tmp_path, trials=candidates(run))
         assert (result.proof, sweeping.fact("whole")) == ("ran", None)
     assert not any("not in the run" in note for note in result.notes)
@@ -186,7 +185,7 @@ def test_one_kernel_serves_all_sizes_by_weighted_time(tmp_path, weight, size, wi
         for key, w in (("D=1", weight), ("D=16", 1))
     ]
     times = [{"1": 10, "3": 5, "4": 12}, {"2": 100, "3": 120, "4": 50}]
-    with contextlib.closing(Store(tmp_path, write=True)) as store:
+    with Store(tmp_path, write=True) as store:
         for config in ({}, {"x": 1}):
             for study in studies:
                 store.put(Trial(study.key, config, "", not config, "ok", 0))

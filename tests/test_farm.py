@@ -1,6 +1,5 @@
 """What a sweep promises when devices fail, drift, come and go. Jobs run in this process."""
 
-import contextlib
 import os
 import shutil
 import sqlite3
@@ -61,7 +60,7 @@ def winners(run):
 
 
 def events(run, kind):
-    with contextlib.closing(Store(run.folder)) as store:
+    with Store(run.folder) as store:
         return [event for event in store.events() if event.kind == kind]
 
 

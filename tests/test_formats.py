@@ -1,8 +1,5 @@
 """What an earlier release stored still opens. Files in tests/stored are never written again."""
 
-import contextlib
-import shutil
-
 import pytest
 import support
 
@@ -12,15 +9,13 @@ from tilefarm.results.store import FORMAT, Store
 
 @pytest.fixture
 def run(tmp_path):
-    return tilefarm.open(
-        shutil.copytree(support.ROOT / "tests" / "stored" / "run-1", tmp_path / "run")
-    )
+    return tilefarm.open(support.stored_run(tmp_path / "run"))
 
 
 def test_a_writer_brings_format_1_up_to_date_and_changes_no_result(run):
     trials, best = run.trials(), run.best()
     Store(run.folder, write=True).close()
-    with contextlib.closing(Store(run.folder)) as store:
+    with Store(run.folder) as store:
         assert (store.format, store.events()) == (FORMAT, [])
     assert run.trials().equals(trials)
     assert run.best().equals(best)

@@ -4,11 +4,11 @@ import ctypes
 import json
 import subprocess
 
+import examples
 import ml_dtypes
 import numpy as np
 import own
 import pytest
-import support
 from own import array, scalar
 
 from tilefarm.codegen.kernel import CompileError
@@ -229,22 +229,15 @@ def test_exports_give_each_size_its_winner_and_keep_text_as_text(faulty, tmp_pat
     store.close()
 
 
-def example(name, **changes):
-    sweep = sweep_file.load(sweep_file.example(name)).sweep.model_dump(exclude_defaults=True)
-    for key in ("source", "reference"):
-        sweep["kernel"][key] = str(support.ROOT / "configs" / sweep["kernel"][key])
-    return sweep | changes
-
-
 def test_the_c_example_is_right():
-    keys = example("matmul_c", sizes={"n": 96})
+    keys = examples.sweep("matmul_c") | {"sizes": {"n": 96}}
     found = own.planned(keys)
     assert "the baseline is ROWS=1, COLUMNS=1, WIDTH=4, DEPTH=32" in found.notes[0]
     assert own.outcome(found.studies[0], ROWS=4, COLUMNS=3, WIDTH=8).status == "ok"
 
 
 def small_saxpy():
-    keys = example("saxpy_llvm")
+    keys = examples.sweep("saxpy_llvm")
     keys["kernel"]["arguments"][0]["value"] = 1000
     return keys
 

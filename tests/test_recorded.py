@@ -1,6 +1,5 @@
 """Recorded spaces: reading them, replaying them, learning from them, and when to stop."""
 
-import contextlib
 import gzip
 import json
 import math
@@ -170,7 +169,7 @@ def test_a_study_learns_from_the_likest_studies_of_its_run(tmp_path):
     other = tmp_path / "other.csv"
     other.write_text(TABLE)
     found = history.History(sweep_file.load({"input": "x.mlir", "history": other}))
-    with contextlib.closing(Store(tmp_path, write=True)) as store, store.transaction():
+    with Store(tmp_path, write=True) as store, store.transaction():
         store.put_fact("studies", [each.key for each in studies])
         for number, each in enumerate(studies):
             store.put(each)

@@ -5,14 +5,13 @@ import dataclasses
 import http.client
 import json
 import re
-import shutil
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-import report_speed
+import support
 import synthetic
+from browser import CHROMIUM, chromium, drawn
 from playwright.sync_api import expect
 
 import tilefarm
@@ -27,7 +26,7 @@ ODD = '</script><!--<b id="odd">$x$ &amp; %{y}</b>'
 
 @contextlib.contextmanager
 def writing(folder):
-    with contextlib.closing(Store(folder, write=True)) as store, store.transaction():
+    with Store(folder, write=True) as store, store.transaction():
         yield store
 
 
@@ -96,14 +95,14 @@ def odd_run(tmp_path_factory):
 
 @pytest.fixture
 def stored_run(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "stored" / "run-1", tmp_path / "stored")
+    return support.stored_run(tmp_path / "stored")
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not report_speed.CHROMIUM:
+    if not CHROMIUM:
         pytest.skip("chromium is not on PATH")
-    with report_speed.chromium() as started:
+    with chromium() as started:
         yield started
 
 
@@ -119,7 +118,7 @@ def visit(browser):
 
     def go(url):
         page.goto(url)
-        report_speed.drawn(page)
+        drawn(page)
         return page
 
     yield go
@@ -292,7 +291,7 @@ def test_the_page_answers_the_six_questions(farm_run, tmp_path, visit, monkeypat
     page.keyboard.press("Escape")
 
     page.select_option("#heat-y", "unroll")
-    report_speed.drawn(page)
+    drawn(page)
     cells = trials.pivot_table("time_us", "param_unroll", "param_tile_m", "min").to_numpy(float)
     assert np.allclose(10 ** np.array(plotted("heat")[0]["z"], float), cells, equal_nan=True)
 
@@ -307,7 +306,7 @@ def test_the_page_answers_the_six_questions(farm_run, tmp_path, visit, monkeypat
     page.keyboard.press("Escape")
     page.click("#winner button")
     expect(page.locator("#trial details pre")).to_have_text(ODD)
-    report_speed.drawn(page)
+    drawn(page)
     assert [len(trace["y"]) for trace in plotted("samples")] == [12, 12, 12]
 
     assert "bytes of shared memory" in column(page, "failure-table", "Message")[0]

@@ -154,7 +154,7 @@ def test_a_bad_sweep_is_refused_before_anything_is_written(tune, tmp_path, sweep
 
 
 def test_a_store_has_one_writer_and_any_readers(tmp_path):
-    with contextlib.closing(Store(tmp_path, write=True)):
+    with Store(tmp_path, write=True):
         assert tilefarm.open(tmp_path).trials().empty
         assert tilefarm.open(tmp_path).best().empty
         with pytest.raises(tilefarm.TilefarmError, match="another sweep"):

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from tilefarm.codegen import codec, generators, program
 from tilefarm.codegen.iree import tools
 from tilefarm.errors import InputError
-from tilefarm.tuner import benchmarking, lineup, plan, replay, running, search, sweep_file
+from tilefarm.results.store import StrPath
+from tilefarm.tuner import benchmarking, lineup, plan, replay, running, sampler_names, sweep_file
 from tilefarm.tuner.farm import Farm, Job, LocalFarm
 from tilefarm.tuner.ray_farm import RayFarm, farm_for_short_work
 from tilefarm.tuner.runs import Run as Run
-from tilefarm.tuner.runs import StrPath
 from tilefarm.tuner.runs import open as open
-from tilefarm.tuner.sweep import LONGEST_SECONDS
+from tilefarm.tuner.sweep_values import LONGEST_SECONDS
 
 if TYPE_CHECKING:
     from tilefarm.tuner.rebuild import Verdict
@@ -92,7 +92,7 @@ def bench(
 def load(sweep: SweepSource) -> sweep_file.SweepFile:
     file = sweep_file.load(sweep)
     with file.blamed(("search", "sampler")):
-        search.sampler_for(file.sweep.search.sampler, 0)
+        sampler_names.sampler_for(file.sweep.search.sampler, 0)
     return file
 
 

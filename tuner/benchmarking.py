@@ -1,6 +1,5 @@
 """`tilefarm bench`: times given configs strictly, in blocks spread over time and processes."""
 
-import contextlib
 import statistics
 import time
 from collections import defaultdict
@@ -10,11 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config, key_of
 from tilefarm.errors import InputError
 from tilefarm.results import comparison
-from tilefarm.results.store import FILE, Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import FILE, Store
 from tilefarm.tuner import finals, records, running
 from tilefarm.tuner.farm import Farm
 from tilefarm.tuner.lineup import Lineup
@@ -53,7 +53,7 @@ def is_free(folder: Path) -> bool:
     """A benchmark that was interrupted has stored no trial, and may be started again."""
     if not (folder / FILE).exists():
         return True
-    with contextlib.closing(Store(folder)) as store:
+    with Store(folder) as store:
         return not store.trials()
 
 
@@ -65,7 +65,7 @@ def refuse_taken(folder: Path) -> None:
 def run(lineup: Lineup, folder: Path, farm: Farm, seconds: float, shown: bool) -> None:
     plan = lineup.plan
     farm.patience = plan.file.sweep.budget.wait
-    with contextlib.closing(Store(folder, write=True)) as store, Progress(shown) as progress:
+    with Store(folder, write=True) as store, Progress(shown) as progress:
         refuse_taken(folder)
         for note in [*plan.notes, *farm.refused]:
             progress.note(note)
@@ -131,12 +131,11 @@ class _Bench:
         self, study: Study, entries: Sequence[_Entry], step: float, device: str | None
     ) -> Task[None]:
         """A round takes a block of each kernel. Rounds start at least `step` seconds apart."""
-        seconds = self.trying.timeout
-        seconds = seconds if study.baseline_config else max(seconds, BASELINE_SECONDS)
         due, busy = time.monotonic(), 0.0
         for turn in range(ROUNDS):
             for entry in [e for e in entries if e.good][:: -1 if turn % 2 else 1]:
                 assert entry.kernel
+                seconds = self.trying.seconds(study, entry.kernel)
                 measure = study.measurement(entry.kernel, self.trying.oracle(study), None, seconds)
                 block = partial(strict.block, measure, max(0, due - time.monotonic()), seconds)
                 outcome = yield from outcome_of(Job(block, seconds, study.card, device))

@@ -9,8 +9,8 @@ from pathlib import Path
 import platformdirs
 
 from tilefarm.codegen import codec
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config
 from tilefarm.errors import TilefarmError
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Job, NoDevice, Promise, Task

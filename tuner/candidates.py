@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
-from tilefarm.codegen.space import Config, Domain
+from tilefarm.codegen.domain import Config, Domain
 from tilefarm.tuner.encoding import Encoding, Key, Scales
 from tilefarm.tuner.surrogate import ADVICE, SCALE, Array, Kind
 from tilefarm.tuner.transfer import Advice, Source

@@ -15,6 +15,7 @@ import pandas as pd
 import tilefarm
 from tilefarm.errors import InputError, TilefarmError
 from tilefarm.results import writers
+from tilefarm.results.rows import NAMING
 from tilefarm.tuner import display, runs
 
 
@@ -137,7 +138,7 @@ def devices(arguments: Namespace) -> None:
 
 def _table(arguments: Namespace, name: runs.Table) -> None:
     found = runs.open(arguments.run)
-    study = {part: getattr(arguments, part) for part in ("dispatch", "size", "target", "card")}
+    study = {part: getattr(arguments, part) for part in NAMING}
     show = display.trials if name == "trials" else partial(_show_best, found)
     _emit(
         arguments,

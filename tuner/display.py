@@ -142,8 +142,8 @@ def devices(found: "Sequence[DeviceInfo]") -> None:
 def plan(planned: "Plan") -> None:
     from tilefarm.codegen.grid import Grid
     from tilefarm.codegen.space import Space
+    from tilefarm.tuner.dispatch_study import DispatchStudy
     from tilefarm.tuner.kernel_plan import describe
-    from tilefarm.tuner.plan import DispatchStudy
 
     for note in planned.notes:
         print(note)

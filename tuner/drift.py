@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilefarm.results.store import Event, Trial
+from tilefarm.results.rows import Event, Trial
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Promise, Task
 from tilefarm.tuner.trying import Trying
@@ -48,9 +48,9 @@ class Drift:
     ) -> None:
         """A baseline that finished after the Unix time `since` is fresh."""
         self._trying, self._note = trying, note
-        self._study, self._first = min(
-            baselines, key=lambda pair: ((us := pair[1].time_us or 0) < SHORTEST_US, us)
-        )
+        ordered = sorted(baselines, key=lambda pair: pair[1].time_us or 0)
+        long_enough = (pair for pair in ordered if (pair[1].time_us or 0) >= SHORTEST_US)
+        self._study, self._first = next(long_enough, ordered[-1])
         self._devices: dict[str, _Device] = defaultdict(_Device)
         if self._first.finished > since:
             self._devices[self._first.device].trials = 0

@@ -10,12 +10,13 @@ from tilefarm.codegen.source import iree_dump
 from tilefarm.codegen.source.iree_dump import Dump
 from tilefarm.codegen.source.recipe import File, Recipe
 from tilefarm.tuner.farm import Farm, Job
-from tilefarm.tuner.kernel_arguments import Setup, Size, evaluate, sizes_of
+from tilefarm.tuner.kernel_arguments import Setup
+from tilefarm.tuner.kernel_names import Size, evaluate, sizes_of
 from tilefarm.tuner.kernel_recipe import Own, parameters_of
 from tilefarm.tuner.sizes import DEFAULT_ELEMENTS, UNNAMED
 from tilefarm.tuner.sweep_file import SweepFile
 from tilefarm.workers import case
-from tilefarm.workers.arguments import Argument
+from tilefarm.workers.given import Argument
 
 WORKGROUP_SIZE = "workgroup_size"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tilefarm.codegen.space import Config, Setting
+from tilefarm.codegen.domain import Config, Setting
 from tilefarm.tuner.surrogate import SCALE, SWITCH, Array
 
 # A config's values in the order of a space's parameters, with None where one does not apply.

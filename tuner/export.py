@@ -1,6 +1,5 @@
 """Hands a run's winners back to IREE. An export is written only once it is shown to work."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,25 +7,17 @@ from functools import partial
 from pathlib import Path
 
 from tilefarm.codegen.iree import bundle, tuning_spec
-from tilefarm.codegen.program import Program
-from tilefarm.errors import InputError, TilefarmError
-from tilefarm.results.store import Store, Study, Trial
+from tilefarm.errors import TilefarmError
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import Store
 from tilefarm.tuner import proof, records, winners
 from tilefarm.tuner.farm import Farm, LocalFarm
-from tilefarm.tuner.plan import EMULATOR
-from tilefarm.tuner.sweep_file import suggest
+from tilefarm.tuner.selection import Selection, check, named_trials, programs_for
+from tilefarm.tuner.study import EMULATOR
 from tilefarm.tuner.whole import Runner
 from tilefarm.workers import vmfb
 
 CONVERTED = "model.mlirbc"
-
-
-@dataclass(frozen=True)
-class Selection:
-    target: str | None = None
-    card: str | None = None
-    size: str | None = None
-    trials: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -51,13 +42,9 @@ class _Choice:
 
 def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Exported]:
     subject, studies = records.subject(store), store.studies()
-    labels = [size.label for size in subject.sizes]
-    if selection.size is not None and selection.size not in labels:
-        raise InputError(
-            f"the run has no size {selection.size!r}. {suggest(selection.size, labels)}"
-        )
-    forced = _forced(store, studies, selection.trials)
-    programs = _programs(store, selection, {(s.target, s.card) for s, _ in forced})
+    check("size", selection.size, (size.label for size in subject.sizes))
+    forced = named_trials(store, studies, selection.trials)
+    programs = programs_for(store, selection, {(s.target, s.card) for s, _ in forced})
     devices = farm.discover(sorted({program.target.kind for program in programs.values()}))
     results = []
     with LocalFarm() as local:
@@ -92,7 +79,7 @@ def _record(folder: Path, results: Sequence[Exported]) -> None:
         for each in comparisons
     ]
     cards = {(result.target, result.card) for result in results}
-    with contextlib.closing(Store(folder, write=True)) as store, store.transaction():
+    with Store(folder, write=True) as store, store.transaction():
         kept = [row for row in store.fact("whole", []) if (row["target"], row["card"]) not in cards]
         store.put_fact("whole", [*kept, *rows])
 
@@ -112,46 +99,6 @@ def _choose(
         why = "none is faster" if timed else "no finals were timed; name a trial with --trial"
         notes.append(f"IREE's own kernels stay: {why}")
     return _Choice(chosen, notes, automatic=not named and size is None)
-
-
-def _forced(
-    store: Store, studies: Sequence[Study], numbers: Sequence[int]
-) -> list[tuple[Study, Trial]]:
-    by_key = {study.key: study for study in studies}
-    found: dict[tuple[str, str], tuple[Study, Trial]] = {}
-    for trial in map(store.trial, numbers):
-        if trial.study not in by_key:
-            raise InputError(f"trial {trial.trial} belongs to an earlier form of the sweep")
-        if trial.status not in ("ok", "untimed"):
-            raise InputError(
-                f"trial {trial.trial} cannot be exported: {trial.status}: {trial.message}"
-            )
-        study = by_key[trial.study]
-        other = found.setdefault((study.target, study.dispatch), (study, trial))[1]
-        if other != trial:
-            raise InputError(f"trials {other.trial} and {trial.trial} are both of {study.dispatch}")
-    return list(found.values())
-
-
-def _programs(
-    store: Store, selection: Selection, named: set[tuple[str, str]]
-) -> dict[tuple[str, str], Program]:
-    """With trials named, only their targets are exported."""
-    programs = records.programs(store)
-    for position, wanted in enumerate((selection.target, selection.card)):
-        known = list(dict.fromkeys(pair[position] for pair in programs))
-        if wanted is not None and wanted not in known:
-            what = ("target", "card")[position]
-            raise InputError(f"the run has no {what} {wanted!r}. {suggest(wanted, known)}")
-        programs = {pair: p for pair, p in programs.items() if wanted in (None, pair[position])}
-    if named - set(programs):
-        raise InputError("a trial that is named is not of the target and card that are named")
-    programs = {pair: program for pair, program in programs.items() if not named or pair in named}
-    for target in {target for target, _ in programs}:
-        cards = [card for other, card in programs if other == target]
-        if len(cards) > 1:
-            raise InputError(f"{target} was tuned on several cards; choose with --card: {cards}")
-    return programs
 
 
 def _write(store: Store, runner: Runner, folder: Path, card: str, choice: _Choice) -> Exported:

@@ -1,5 +1,6 @@
 """A pool of workers: one for each device, and some that compile."""
 
+import pickle
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -39,6 +40,9 @@ class Slot:
     def __post_init__(self) -> None:
         self.card = self.device.card if self.device else None
         self.name = self.device.name if self.device else "a compiler"
+
+    def serves(self, job: Job) -> bool:
+        return job.card == self.card
 
 
 class Farm(ABC):
@@ -113,6 +117,11 @@ class Farm(ABC):
         `more` is asked for a further task whenever all of them wait, and when none is left.
         """
         return self._schedule.run(tasks, more)
+
+
+def probe_job(kinds: Sequence[str]) -> bytes:
+    """What a `Worker` runs to find its machine's devices."""
+    return pickle.dumps(partial(jobs.probe, kinds))
 
 
 class LocalFarm(Farm):

@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
-from tilefarm.codegen.space import key_of
-from tilefarm.results.store import Final, Trial
+from tilefarm.codegen.domain import key_of
+from tilefarm.results.rows import Final, Trial
 from tilefarm.tuner.drift import EVERY
 from tilefarm.workers import timing
 
@@ -16,7 +16,9 @@ def binary_of(trial: Trial) -> str:
     return str(trial.conditions.get("binary", trial.kernel))
 
 
-def finalists(trials: Sequence[Trial], drift_after: Callable[[Trial], float]) -> list[Trial]:
+def finalists(
+    trials: Sequence[Trial], drift_after: Callable[[Trial], float] = lambda _: 1
+) -> list[Trial]:
     """The fastest distinct binaries, each under the first of its configs in sorted order.
 
     A trial lies between two timings of its device's drift, and either may be the one that held. So

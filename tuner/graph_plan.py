@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.dataflow import graph as graphs
-from tilefarm.codegen.dataflow.graph import SIZES, Graph
 from tilefarm.codegen.dataflow.interpreter import Interpreter
 from tilefarm.codegen.dataflow.lowering import THREADS, WORKGROUP_SIZE
+from tilefarm.codegen.dataflow.model import SIZES, Graph
 from tilefarm.codegen.source.recipe import Recipe
-from tilefarm.tuner.kernel_arguments import Setup, setups_of, sizes_of
+from tilefarm.tuner.kernel_arguments import Setup, setups_of
+from tilefarm.tuner.kernel_names import sizes_of
 from tilefarm.tuner.kernel_recipe import Own, parameters_of
 from tilefarm.tuner.sweep import KernelArgument
 from tilefarm.tuner.sweep_file import SweepFile

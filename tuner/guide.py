@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tilefarm.codegen.space import Config, Domain
+from tilefarm.codegen.domain import Config, Domain
 from tilefarm.tuner.candidates import Candidates
 from tilefarm.tuner.encoding import Encoding, Key
 from tilefarm.tuner.surrogate import Array, Posterior, Surrogate, expected_gain

@@ -3,7 +3,6 @@
 Their times order the search. They are never stored as trials.
 """
 
-import contextlib
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tilefarm.results import recorded
-from tilefarm.results.store import FILE, Store, Study, Trial
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import FILE, Store
 from tilefarm.tuner.sweep_file import SweepFile
 from tilefarm.tuner.transfer import Source
 
@@ -111,7 +111,7 @@ class History:
 
 def _read(path: Path) -> Iterator[tuple[Study, Source]]:
     if path.is_dir() or path.name == FILE:
-        with contextlib.closing(Store(path if path.is_dir() else path.parent)) as store:
+        with Store(path if path.is_dir() else path.parent) as store:
             for study in store.studies(outdated=True):
                 if any((source := of_trials(store.trials(study.key))).times):
                     yield study, source

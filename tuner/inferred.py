@@ -14,8 +14,8 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial
 
+from tilefarm.codegen.domain import Config, Setting, key_of, variations
 from tilefarm.codegen.grid import Grid
-from tilefarm.codegen.space import Config, Setting, key_of, variations
 
 STEPS = 1025  # the most values of a range
 SELECTOR = 32  # the most values of a parameter on which others may depend

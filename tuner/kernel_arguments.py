@@ -1,9 +1,7 @@
-"""Settles the sizes of a `kernel:` sweep, and its arguments at each."""
+"""Settles a user's kernel's arguments at each size, and finds the function that checks them."""
 
 import ast
-import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,23 +11,20 @@ import ml_dtypes
 import numpy as np
 
 from tilefarm.codegen import dtypes
-from tilefarm.codegen.source import formula, includes
-from tilefarm.codegen.source.formula import Formula
-from tilefarm.errors import InputError
-from tilefarm.tuner.sizes import label_of
-from tilefarm.tuner.sweep import LARGEST_SIZE, KernelArgument, identifier
-from tilefarm.tuner.sweep_file import Place, SweepFile, suggest
-from tilefarm.workers.arguments import Argument, Script
-from tilefarm.workers.case import MAX_BYTES, Tolerance
+from tilefarm.codegen.source import includes
+from tilefarm.errors import InputError, suggest, unreadable
+from tilefarm.tuner.kernel_names import Size, evaluate
+from tilefarm.tuner.kernel_names import known as known
+from tilefarm.tuner.kernel_names import sizes_of as sizes_of
+from tilefarm.tuner.sizes import values_in as values_in
+from tilefarm.tuner.sweep import KernelArgument
+from tilefarm.tuner.sweep_file import SweepFile
+from tilefarm.tuner.sweep_file import tolerance_of as tolerance_of
+from tilefarm.tuner.sweep_yaml import Place
+from tilefarm.workers.case import MAX_BYTES
+from tilefarm.workers.given import Argument, Script
 
 DEFAULT_HIGH = 100  # Integers with no `high` are below this.
-
-
-@dataclass(frozen=True)
-class Size:
-    label: str
-    weight: float
-    values: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -39,63 +34,6 @@ class Setup:
     size: Size
     arguments: tuple[Argument, ...] | None
     names: dict[str, float]
-
-
-def values_in(label: str) -> dict[str, float]:
-    """What `label_of` was given."""
-    pairs = re.findall(r"([^=,]+)=(-?\d[\d.e+-]*)(?:,|$)", label)
-    return {name: json.loads(value) for name, value in pairs}
-
-
-def sizes_of(file: SweepFile, default: Mapping[str, float] = {}) -> list[Size]:
-    found: dict[str, Size] = {}
-    entries = file.sweep.sizes or [dict(default)]
-    names = [name for name in entries[0] if name != "weight"]
-    for number, entry in enumerate(entries):
-        place, given = ("sizes", number), dict(entry)
-        if not 0 < (weight := given.pop("weight", 1)) < math.inf:
-            raise file.error((*place, "weight"), "should be a positive number")
-        if set(given) != set(names):
-            raise file.error(place, f"should have the names that the first has: {', '.join(names)}")
-        for name, value in given.items():
-            with file.blamed((*place, name)):
-                identifier(name)
-            if not abs(value) <= LARGEST_SIZE:
-                raise file.error((*place, name), f"should be at most 2^40, not {value}")
-        values = {n: int(given[n]) if given[n] == int(given[n]) else given[n] for n in names}
-        if (label := label_of(values)) in found:
-            raise file.error(place, f"{label} is listed twice")
-        found[label] = Size(label, float(weight), values)
-    return list(found.values())
-
-
-def tolerance_of(file: SweepFile) -> Tolerance | None:
-    return Tolerance(**file.sweep.tolerance.model_dump()) if file.sweep.tolerance else None
-
-
-def known(file: SweepFile, place: Place, formulas: Iterable[Formula], names: Iterable[str]) -> None:
-    """Refuse an expression that uses a name outside `names`."""
-    options = list(names)
-    for name in sorted({name for each in formulas for name in each.names} - set(options)):
-        hint = suggest(name, options) if options else "Give it a value under `sizes`."
-        if name in file.sweep.space:
-            hint = "It is a parameter, and this must be the same for every config."
-        raise file.error(place, f"{name} has no value here. {hint}")
-
-
-def evaluate(
-    file: SweepFile, place: Place, given: object, names: Mapping[str, Any], whole: bool = False
-) -> Any:
-    """A number, or an expression for one."""
-    if not isinstance(given, str) and not (whole and isinstance(given, float)):
-        return given
-    with file.blamed(place):
-        parsed = formula.parse(str(given))
-    known(file, place, [parsed], names)
-    with file.blamed(place):
-        if isinstance(value := parsed.whole(names) if whole else parsed(names), str):
-            raise InputError(f"should be a number, not {value!r}")
-    return value
 
 
 class Arguments:
@@ -159,9 +97,10 @@ class Arguments:
     def _loaded(self, array: Argument, path: Path, any_shape: bool) -> Argument:
         try:
             stored = np.lib.format.open_memmap(path, "r")  # This reads only the header.
-        except (OSError, ValueError, EOFError) as error:
-            why = getattr(error, "strerror", None) or f"not a .npy file of numbers: {error}"
-            raise InputError(f"cannot read {path}: {why}") from None
+        except OSError as error:
+            raise unreadable(path, error) from None
+        except (ValueError, EOFError) as error:
+            raise InputError(f"cannot read {path}: not a .npy file of numbers: {error}") from None
         raw = stored.dtype.kind == "V" == array.kind.kind  # numpy saves bfloat16 as plain bytes.
         if (stored.itemsize != array.kind.itemsize) if raw else (stored.dtype.name != array.dtype):
             raise InputError(f"{path} holds {stored.dtype.name}, not {array.dtype}")

@@ -7,21 +7,23 @@ from dataclasses import replace
 from functools import partial
 
 from tilefarm.codegen import source
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.grid import Grid
 from tilefarm.codegen.llvm.amdgpu import PRELOADING_CHIPS
 from tilefarm.codegen.source import formula, llvm_ir
 from tilefarm.codegen.source.recipe import Recipe, Unit
-from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 from tilefarm.tuner import graph_plan, kernel_arguments, kernel_recipe, kernel_space
 from tilefarm.tuner.farm import Farm, Job
-from tilefarm.tuner.kernel_arguments import Setup, evaluate, known, setups_of
+from tilefarm.tuner.kernel_arguments import Setup, setups_of
+from tilefarm.tuner.kernel_names import evaluate, known, sizes_of
 from tilefarm.tuner.kernel_recipe import Own
 from tilefarm.tuner.kernel_study import TIMES, KernelStudy, Origin
 from tilefarm.tuner.study import EMULATOR
-from tilefarm.tuner.sweep_file import SweepFile
-from tilefarm.workers.arguments import CHECKED, KernelProblem
+from tilefarm.tuner.sweep_file import SweepFile, tolerance_of
+from tilefarm.workers.arguments import KernelProblem
 from tilefarm.workers.device import DeviceInfo
+from tilefarm.workers.given import CHECKED
 
 VERSION_SECONDS = 60
 # With no device and no `targets`, a kernel is compiled for these.
@@ -35,7 +37,7 @@ def read(file: SweepFile) -> Own:
     if own.recipe.language == "dataflow":
         own = graph_plan.complete(file, own)
     else:
-        own.setups = setups_of(file, section.arguments, kernel_arguments.sizes_of(file))
+        own.setups = setups_of(file, section.arguments, sizes_of(file))
         own.recipe = kernel_recipe.taking(file, "kernel", own.recipe, own.setups[0].arguments)
     fixed, arguments = own.setups[0].names, own.setups[0].arguments or ()
     if section.reference:
@@ -136,7 +138,7 @@ def _study(file: SweepFile, own: Own, setup: Setup, target: Target, card: str) -
         own.reference,
         sweep.timing.is_cold(target),
         sweep.timing.restore,
-        kernel_arguments.tolerance_of(file),
+        tolerance_of(file),
     )
     work = [
         evaluate(file, ("kernel", key), getattr(sweep.kernel, key, 0), setup.names)

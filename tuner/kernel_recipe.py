@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilefarm.codegen import source
+from tilefarm.codegen.domain import Setting
 from tilefarm.codegen.source import formula, includes
 from tilefarm.codegen.source.formula import Formula
 from tilefarm.codegen.source.recipe import TEMPLATED, File, Parameter, Recipe
-from tilefarm.codegen.space import Setting
-from tilefarm.errors import InputError
-from tilefarm.tuner.kernel_arguments import Setup, known
+from tilefarm.errors import InputError, suggest
+from tilefarm.tuner.kernel_arguments import Setup
+from tilefarm.tuner.kernel_names import known
 from tilefarm.tuner.sweep import Code
-from tilefarm.tuner.sweep_file import SweepFile, suggest
-from tilefarm.workers.arguments import Argument, Reference
+from tilefarm.tuner.sweep_file import SweepFile
+from tilefarm.workers.given import Argument, Reference
 
 _LAUNCH = ("workgroup_size", "workgroup_count", "shared_bytes")
 

@@ -8,16 +8,16 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.grid import Constraint, Grid
 from tilefarm.codegen.source import formula
 from tilefarm.codegen.source.formula import Formula, Names, Undefined
 from tilefarm.codegen.source.recipe import Recipe, launchable, triple
-from tilefarm.codegen.space import Config, Setting
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError
-from tilefarm.tuner.kernel_arguments import known
-from tilefarm.tuner.sweep import identifier
+from tilefarm.tuner.kernel_names import known
 from tilefarm.tuner.sweep_file import SweepFile
+from tilefarm.tuner.sweep_values import identifier
 
 IN_ORDER = 20_000  # configs that are tried for the baseline, before a random one is taken
 # A word that is likelier a mistyped number, list or range than something for the compiler.

@@ -8,10 +8,10 @@ from functools import cached_property, partial
 
 import tilefarm
 from tilefarm.codegen import codec, source
+from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.source import formula
 from tilefarm.codegen.source.recipe import Recipe
-from tilefarm.codegen.space import Config, key_of
 from tilefarm.errors import InputError
 from tilefarm.tuner.study import Study
 from tilefarm.workers.arguments import KernelProblem

@@ -1,23 +1,17 @@
 """One card's share of a sweep: baselines, then the search, then the finals."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.native import peaks
-from tilefarm.codegen.space import Config
-from tilefarm.errors import TilefarmError
-from tilefarm.results import roofline
-from tilefarm.results.store import Trial
-from tilefarm.tuner import drift, finals, records
+from tilefarm.results.rows import Trial
+from tilefarm.tuner import contests, drift, limits
 from tilefarm.tuner.standing import Standing
-from tilefarm.tuner.tasks import Job, NoDevice, Promise, Task
-from tilefarm.tuner.trying import BASELINE_SECONDS, COMPILE_SECONDS, binary_of
-from tilefarm.workers import jobs
+from tilefarm.tuner.tasks import NoDevice, Promise, Task
+from tilefarm.tuner.trying import binary_of
 from tilefarm.workers.jobs import Outcome
 
 if TYPE_CHECKING:
@@ -64,19 +58,16 @@ class Lane:
         ready = [(s.study, s.baseline) for s in self.standings if s.baseline]
         if timed and ready:
             self._drift = drift.Drift(self._trying, ready, began, self._note)
-            yield from self._together([self._limits()])
+            yield from self._together(
+                [limits.measure(self._store, self.card, self.standings, self._note)]
+            )
         while (task := self._candidate()) or self._running:
             yield task
         self._tuning.stopped(self.standings)
         if not self._drift:
             return
         yield from self._together(self._drift.closing())
-        groups, later = defaultdict(list), drift.timed_next(self._store.events())
-        for standing in self.standings:
-            groups[standing.study.group].append(standing)
-        for group in groups.values():
-            own = {standing: finals.finalists(standing.past.trials, later) for standing in group}
-            yield from (self._final(standing, own) for standing in group)
+        yield from contests.of_card(self._trying, self.standings, self._note)
 
     def _baseline(self, standing: Standing) -> Task[None]:
         study = standing.study
@@ -88,23 +79,6 @@ class Lane:
         self._keep(
             standing, self._trying.record(study, study.baseline_config, kernel, outcome, noted)
         )
-
-    def _limits(self) -> Task[None]:
-        target, rows = self.standings[0].study.target, {s.key: s for s in self._store.studies()}
-        bounded = [s for s in self.standings if rows[s.study.key].bytes]
-        if bounded and self.card not in self._store.fact("limits", {}):
-            try:
-                probes = yield Job(partial(peaks.probes, target), COMPILE_SECONDS)
-                measure = partial(jobs.limits, probes, peaks.memory(target))
-                found = yield Job(measure, BASELINE_SECONDS, self.card)
-            except TilefarmError as error:
-                self._note(f"{self.card}: cannot measure the roofline: {error}")
-                return
-            with self._store.transaction():
-                self._store.update_fact("limits", {self.card: found})
-        for standing in bounded:
-            limits = self._store.fact("limits")[self.card]
-            standing.floor_us = roofline.floor_us(rows[standing.study.key], limits)[0]
 
     def _room(self) -> int:
         """How many trials may be under way: one on each device, and more at the compilers."""
@@ -167,30 +141,3 @@ class Lane:
     def _keep(self, standing: Standing, trial: Trial) -> None:
         standing.add(trial)
         self._tuning.progress.update(standing.study.key, standing.past.trials)
-
-    def _final(self, standing: Standing, own: dict[Standing, list[Trial]]) -> Task[None]:
-        """One kernel must serve every size, so each size times the finalists of them all."""
-        baseline, study, store = standing.baseline, standing.study, self._store
-        if not baseline:
-            return
-        entrants = [baseline, *(trial for found in own.values() for trial in found)]
-        earlier = store.final(study.key)
-        if earlier and set(earlier.samples_us) == {str(trial.trial) for trial in entrants}:
-            return
-        self._note(f"{study.title}: timing the finalists against the baseline")
-        distinct = {finals.binary_of(trial): trial for trial in entrants}
-        kernels = [records.kernel(store, trial) for trial in distinct.values()]
-        try:
-            outcomes = yield from self._trying.contest(study, kernels)
-            if not outcomes[0].samples_us:
-                raise TilefarmError(outcomes[0].message)
-        except NoDevice:
-            raise
-        except TilefarmError as error:
-            self._note(f"{study.title}: the finals failed: {error}")
-            return
-        taken = dict(zip(distinct, outcomes, strict=True))
-        samples = {str(t.trial): list(taken[finals.binary_of(t)].samples_us) for t in entrants}
-        final = finals.decide(baseline, own[standing], samples, outcomes[0].device)
-        with store.transaction():
-            store.put(replace(final, conditions=outcomes[0].conditions))

@@ -1,6 +1,5 @@
 """What a benchmark times: each study's baseline, and a sweep's `configs` or a run's winners."""
 
-import contextlib
 import dataclasses
 import json
 import tempfile
@@ -10,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config, Space
-from tilefarm.errors import InputError
+from tilefarm.codegen.space import Space
+from tilefarm.errors import InputError, suggest
 from tilefarm.results import comparison
-from tilefarm.results.store import Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store
 from tilefarm.tuner import plan, records, sweep_file
 from tilefarm.tuner.farm import Farm
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.sweep import Sweep
-from tilefarm.tuner.sweep_file import SweepFile, suggest
+from tilefarm.tuner.sweep_file import SweepFile
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _refusal(file: SweepFile, position: int, studies: list[Study]) -> InputError
 
 def of_run(folder: Path, farm: Farm) -> Lineup:
     """The run's sweep is planned again, so its files are read and compiled as they are today."""
-    with contextlib.closing(Store(folder)) as store, tempfile.TemporaryDirectory() as spare:
+    with Store(folder) as store, tempfile.TemporaryDirectory() as spare:
         lineup = _baselines(plan.make(_sweep_of(store, Path(spare)), farm, records.contests(store)))
         for study, role, trial in _counterparts(lineup.plan, store):
             if trial.baseline:
@@ -89,7 +90,7 @@ def of_run(folder: Path, farm: Farm) -> Lineup:
 
 def add_earlier(lineup: Lineup, folder: Path) -> None:
     """Time the kernels that a run stored, byte for byte, beside their counterparts."""
-    with contextlib.closing(Store(folder)) as store:
+    with Store(folder) as store:
         if _arguments(store.fact("sweep", {})) != _arguments(lineup.plan.file.sweep.model_dump()):
             lineup.plan.notes.append(f"{folder} had other arguments, so its kernels are not timed")
             return

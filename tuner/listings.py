@@ -1,7 +1,8 @@
 """A stored trial's code, as texts for a report."""
 
 from tilefarm.codegen.iree.entry import Entry
-from tilefarm.results.store import Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store
 
 
 class Listings:

@@ -1,21 +1,20 @@
 """Exports a run's winners as a table for the user's own program: JSON, or a C header."""
 
 import json
-import re
-import shlex
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tilefarm.codegen import codec, targets
 from tilefarm.codegen.source.recipe import Unit
-from tilefarm.errors import InputError
-from tilefarm.results.store import Store, Study, Trial
-from tilefarm.tuner.kernel_arguments import values_in
+from tilefarm.errors import InputError, suggest
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import Store
+from tilefarm.tuner import selection
 from tilefarm.tuner.kernel_study import Origin
-from tilefarm.tuner.sweep_file import suggest
+from tilefarm.tuner.sizes import values_in
+from tilefarm.tuner.winner_header import header
 
 FORMAT = 1
 FILES = {"json": "winners.json", "header": "winners.h"}
@@ -73,13 +72,10 @@ def winners(
     rows = [(study, label) for study in store.studies() for label in study.sizes]
     for what, asked in (("target", target), ("card", card), ("size", size)):
         options = [label if what == "size" else getattr(study, what) for study, label in rows]
-        if asked is not None and asked not in options:
-            raise InputError(f"the run has no {what} {asked!r}. {suggest(asked, options)}")
+        selection.check(what, asked, options)
         rows = [row for row, option in zip(rows, options, strict=True) if asked in (None, option)]
     named: dict[str, Trial] = {}
-    for trial in map(store.trial, trials):
-        if trial.status not in ("ok", "untimed"):
-            raise InputError(f"trial {trial.trial} failed: {trial.status}: {trial.message}")
+    for trial in (selection.exportable(store, number) for number in trials):
         if trial.study not in [study.key for study, _ in rows] or trial.study in named:
             raise InputError(f"trial {trial.trial} is not the only one named of a chosen study")
         named[trial.study] = trial
@@ -111,95 +107,3 @@ def _winner(store: Store, study: Study, label: str, trial: Trial | None) -> Winn
     unit = Unit(origin.recipe_for(trial.config), chip, trial.config, origin.names)
     winner = replace(winner, options=[*unit.macros, *unit.options], shared_bytes=unit.shared_bytes)
     return replace(winner, workgroup_size=unit.size, workgroup_count=unit.count)
-
-
-def _string(text: str) -> str:
-    """A C literal. Only letters, digits and a few marks stand for themselves."""
-    escaped = re.sub(rb"[^\w .,:=+()-]", lambda byte: b"\\%03o" % byte[0][0], text.encode())
-    return f'"{escaped.decode()}"'
-
-
-def _identifiers(names: Iterable[str], prefix: str) -> dict[str, str]:
-    """A distinct C name for each."""
-    found: dict[str, str] = {}
-    for name in dict.fromkeys(names):
-        plain = prefix + re.sub(r"\W", "_", name, flags=re.A)
-        while plain in found.values():
-            plain += "_"
-        found[name] = plain
-    return found
-
-
-def _column(values: Sequence[Any]) -> tuple[str, list[str]]:
-    """The C type that holds them all, and each as a literal. A missing one is 0."""
-    given = [value for value in values if value is not None]
-    if any(isinstance(v, str) or (isinstance(v, int) and abs(v) >= 2**63) for v in given):
-        return "const char *", ["0" if value is None else _string(str(value)) for value in values]
-    if any(isinstance(value, float) for value in given):
-        return "double ", [repr(float(value or 0)) for value in values]
-    return "long long ", [str(int(value or 0)) for value in values]
-
-
-_PICK = """\
-/* The winner for this card at the size that is nearest in ratio, or NULL if it was not tuned. */
-static inline const {name}_winner *{name}_pick(const char *card{parameters}) {{
-  const {name}_winner *best = 0;
-  double least = 0;
-  for (size_t i = 0; i < sizeof {name}_winners / sizeof {name}_winners[0]; i++) {{
-    const {name}_winner *w = &{name}_winners[i];
-    double gap = {gap};
-    if (tilefarm_is_card(w->card, card) && (!best || gap < least)) best = w, least = gap;
-  }}
-  return best;
-}}
-"""
-_COMMON = """\
-/* Written by `tilefarm export`. A winner's launch and options are for the size it was tuned at. */
-#include <string.h>
-
-#ifndef TILEFARM_WINNERS
-#define TILEFARM_WINNERS
-/* `asked` is the driver's name for the device, or a CPU's model name. NULL stands for any. */
-static inline int tilefarm_is_card(const char *card, const char *asked) {
-  size_t n = asked ? strlen(asked) : 0;
-  return !asked || (!strncmp(card, asked, n) && (!card[n] || !strncmp(card + n, " (", 2)));
-}
-
-static inline double tilefarm_ratio(double a, double b) {
-  return a == b ? 1 : a <= 0 || b <= 0 ? 1e9 + (a > b ? a - b : b - a) : a > b ? a / b : b / a;
-}
-#endif
-"""
-
-
-def _table(name: str, found: Sequence[Winner]) -> str:
-    sizes = _identifiers((key for winner in found for key in winner.size), "size_")
-    parameters = _identifiers((key for winner in found for key in winner.config), "param_")
-    columns = {key: [getattr(w, key) for w in found] for key in ("card", "target", "verdict")}
-    columns |= {c: [w.size.get(key) for w in found] for key, c in sizes.items()}
-    columns |= {c: [w.config.get(key) for w in found] for key, c in parameters.items()}
-    columns["options"] = [shlex.join(winner.options) for winner in found]
-    columns |= {key: [getattr(w, key) for w in found] for key in ("shared_bytes", "time_us")}
-    typed = {key: _column(values) for key, values in columns.items()}
-    for key in ("workgroup_size", "workgroup_count"):
-        triples = [", ".join(map(str, getattr(w, key) or (0, 0, 0))) for w in found]
-        typed[f"{key}[3]"] = ("unsigned ", [f"{{{triple}}}" for triple in triples])
-    fields = "".join(f"  {kind}{key};\n" for key, (kind, _) in typed.items())
-    cells = zip(*(literals for _, literals in typed.values()), strict=True)
-    rows = "".join(f"  {{{', '.join(row)}}},\n" for row in cells)
-    gap = " * ".join(f"tilefarm_ratio((double)w->{c}, (double){c})" for c in sizes.values())
-    taken = "".join(f", {typed[c][0]}{c}" for c in sizes.values())
-    return (
-        f"#ifndef {name}_WINNERS\n#define {name}_WINNERS\n"
-        f"typedef struct {{\n{fields}}} {name}_winner;\n\n"
-        f"static const {name}_winner {name}_winners[] = {{\n{rows}}};\n\n"
-        f"{_PICK.format(name=name, parameters=taken, gap=gap or 1)}#endif\n"
-    )
-
-
-def header(found: Sequence[Winner]) -> str:
-    kernels = defaultdict(list)
-    for winner in found:
-        kernels[winner.kernel].append(winner)
-    names = _identifiers(kernels, "tuned_")
-    return "\n".join([_COMMON, *(_table(names[name], rows) for name, rows in kernels.items())])

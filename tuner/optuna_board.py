@@ -1,25 +1,22 @@
 """A run's studies in optuna-dashboard. It gets a copy in memory, so it cannot change the run."""
 
-import contextlib
-import os
-from pathlib import Path
 from wsgiref.types import WSGIApplication
 
 import optuna
 import optuna_dashboard
 
-from tilefarm.results.store import Store
-from tilefarm.tuner import search
+from tilefarm.results.store import Store, StrPath
+from tilefarm.tuner import optuna_study
 
 
-def application(folder: str | os.PathLike[str]) -> WSGIApplication:
+def application(folder: StrPath) -> WSGIApplication:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = optuna.storages.InMemoryStorage()
-    with contextlib.closing(Store(Path(folder))) as store:
+    with Store(folder) as store:
         for study in store.studies():
-            name = f"{study.dispatch}, {study.size}, {study.target}, {study.card}"
+            name = ", ".join(study.names.values())
             name += " (replayed)" * study.replayed
-            rebuilt = search.rebuild(name, study.choices, store.trials(study.key))[0]
+            rebuilt = optuna_study.rebuild(name, study.choices, store.trials(study.key))[0]
             copy = storage.create_new_study(rebuilt.directions, name)
             for trial in rebuilt.get_trials(deepcopy=False):
                 storage.create_new_trial(copy, trial)

@@ -10,7 +10,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Column
 
-from tilefarm.results.store import Trial
+from tilefarm.results.rows import Trial
 
 LINE_EVERY = 10  # trials, in a log, when none is a new best
 REDRAW_SECONDS = 0.2
@@ -34,7 +34,7 @@ class _Standing:
         """Take in the trials that are new. True if one of them is the best so far."""
         before = self.best_us
         for trial in trials[self.count :]:
-            self.failed += trial.status not in ("ok", "untimed")
+            self.failed += not trial.passed
             self.best_us = min(self.best_us, trial.time_us or math.inf)
             if trial.baseline and trial.time_us:
                 whose = "IREE" if trial.generator == "iree" else "baseline"

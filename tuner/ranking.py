@@ -9,8 +9,9 @@ from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program, Site
 from tilefarm.errors import TilefarmError
 from tilefarm.tuner.farm import Farm, LocalFarm
-from tilefarm.tuner.plan import EMULATOR, Plan
+from tilefarm.tuner.plan import Plan
 from tilefarm.tuner.sizes import Size
+from tilefarm.tuner.study import EMULATOR
 from tilefarm.tuner.whole import Runner
 
 FLOPS_PER_BYTE = {"vector": 20, "matrix": 200}  # about where current devices' rooflines turn

@@ -1,4 +1,4 @@
-"""A farm whose workers are Ray actors, each pinned to its node. Nodes may come and go."""
+"""A farm on the nodes of a Ray cluster, which may come and go."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ from typing import Any
 
 from tilefarm.errors import TilefarmError
 from tilefarm.tuner import cluster
+from tilefarm.tuner.actors import Actors
 from tilefarm.tuner.farm import PROBE_SECONDS, Farm, LocalFarm, Result, Slot
 from tilefarm.workers import software
-from tilefarm.workers.child import START_SECONDS, WorkerLost
+from tilefarm.workers.child import WorkerLost
 from tilefarm.workers.device import KINDS, DeviceInfo
-from tilefarm.workers.worker import Worker
 
 MOST_COMPILERS = 16  # on one node
 TEND_SECONDS = 1.0
@@ -30,13 +30,6 @@ class _Node:
     probes: int = 0
 
 
-@dataclass
-class _Call:
-    slot: Slot
-    heard: float  # when its worker last gave a sign of life
-    ping: Any = None
-
-
 class RayFarm(Farm):
     """With no address, Ray starts inside this process once there is a job for it."""
 
@@ -46,7 +39,7 @@ class RayFarm(Farm):
         super().__init__()
         self._address, self._ray = address, None
         self._stack = contextlib.ExitStack()
-        self._calls: dict[Any, _Call] = {}
+        self._actors = Actors(self._connected)
         self._nodes: dict[str, _Node] = {}
         self._scouts: dict[Slot, bool] = {}  # one for each new node: whether it has been greeted
         self._kinds: Sequence[str] = ()
@@ -87,70 +80,22 @@ class RayFarm(Farm):
         return self.devices + away
 
     def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None:
-        heard = time.monotonic()
-        if slot.worker is None:
-            # The machine's locks share out its devices and cores, so the actor claims none.
-            actor = self._pinned(slot.node, Worker, max_concurrency=2, enable_task_events=False)
-            slot.worker = actor.remote(slot.device and slot.device.identity)
-            heard += START_SECONDS
-        job, large = self._packer.pack(call)
-        self._calls[slot.worker.run.remote(job, seconds, large)] = _Call(slot, heard)
-
-    def _pinned(self, node: str, code: Any, **options: object) -> Any:
-        ray = self._connected()
-        node = node or ray.get_runtime_context().get_node_id()
-        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-        return ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(code)
+        self._actors.submit(slot, self._packer.pack(call), seconds)
 
     def results(self, seconds: float) -> list[tuple[Slot, Result]]:
-        ray, ended = self._connected(), []
+        ended = []
         if time.monotonic() > self._tended + TEND_SECONDS:
-            ended = self._tend()
-        if not self._calls:
-            time.sleep(0 if ended else seconds)
-        elif not ended:
-            calls = list(self._calls)
-            done, rest = ray.wait(calls, timeout=seconds)
-            if done and rest:
-                done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-            ended = [self._collect(each) for each in done]
+            self._follow_nodes()
+            self._tended = time.monotonic()
+            ended = self._actors.hopeless(self._nodes, self.silence_seconds)
+        ended = ended or self._actors.ended(seconds)
+        if any(isinstance(result, WorkerLost) for _, result in ended):
+            self._follow_nodes()  # A worker that went with its node counts for less.
         mine = [(slot, result) for slot, result in ended if slot not in self._scouts]
         for slot, result in ended:
             if slot in self._scouts:
                 self._scouted(slot, result)
         return mine
-
-    def _collect(self, done: Any) -> tuple[Slot, Result]:
-        ray = self._connected()
-        try:
-            result = ray.get(done)
-        except ray.exceptions.RayError as error:
-            self._follow_nodes()
-            return self._lose(done, str(error).strip().splitlines()[-1].strip().partition(". ")[0])
-        return self._calls.pop(done).slot, result
-
-    def _lose(self, pending: Any, why: str) -> tuple[Slot, Result]:
-        slot = self._calls.pop(pending).slot
-        self._dismiss(slot)
-        return slot, WorkerLost(why)
-
-    def _tend(self) -> list[tuple[Slot, Result]]:
-        """Follow the cluster's nodes, and give up on calls that will never be answered."""
-        ray, lost = self._connected(), []
-        self._follow_nodes()
-        now = self._tended = time.monotonic()
-        for pending, call in list(self._calls.items()):
-            if call.slot.node not in self._nodes:
-                lost.append(self._lose(pending, "its node left the cluster"))
-            elif call.ping is None:
-                if now > call.heard + self.silence_seconds / 4:
-                    call.heard = now
-                    call.ping = call.slot.worker.ping.remote() if call.slot.worker else pending
-            elif ray.wait([call.ping], timeout=0)[0]:
-                call.heard, call.ping = now, None
-            elif now > call.heard + self.silence_seconds:
-                lost.append(self._lose(pending, f"it was silent for {self.silence_seconds:g} s"))
-        return lost
 
     def _follow_nodes(self) -> None:
         if not self._address:
@@ -182,12 +127,11 @@ class RayFarm(Farm):
 
         self._scouts[scout] = False
         self._nodes[scout.node].probes += 1
-        pending = self._pinned(scout.node, versions, max_retries=0).remote()
-        self._calls[pending] = _Call(scout, time.monotonic() + START_SECONDS)
+        self._actors.submit_bare(scout, versions)
 
     def _scouted(self, scout: Slot, result: Result | str) -> None:
         greeted, node = self._scouts.pop(scout), self._nodes.get(scout.node)
-        self._dismiss(scout)
+        self._actors.dismiss(scout)
         if node is None:
             return
         if isinstance(result, WorkerLost) and node.probes < PROBES:
@@ -222,15 +166,10 @@ class RayFarm(Farm):
                 self.slots.append(Slot(device, node=key))
                 self.report(device.name, "joined", f"{device.card} joined")
 
-    def _dismiss(self, slot: Slot) -> None:
-        if slot.worker is not None:
-            self._connected().kill(slot.worker)
-            slot.worker = None
-
     def close(self) -> None:
         with self._stack:
             for slot in [*self.slots, *self._scouts]:
-                self._dismiss(slot)
+                self._actors.dismiss(slot)
 
 
 def farm_for_short_work(address: str | None) -> Farm:

@@ -9,7 +9,7 @@ from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError
-from tilefarm.results import store as rows
+from tilefarm.results import rows
 from tilefarm.results.store import Store
 from tilefarm.workers import software
 

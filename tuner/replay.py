@@ -1,21 +1,22 @@
 """Runs a sweep on a recorded space. The search is the usual one, and its times are looked up."""
 
-import contextlib
 import time
 from functools import partial
 from pathlib import Path
 
 from tilefarm.codegen import codec
+from tilefarm.codegen.domain import key_of
 from tilefarm.codegen.grid import Table
-from tilefarm.codegen.space import key_of
+from tilefarm.errors import suggest
 from tilefarm.results import recorded
 from tilefarm.results.recorded import Recorded, Row
-from tilefarm.results.store import Final, Store, Study, Trial
+from tilefarm.results.rows import Final, Study, Trial
+from tilefarm.results.store import Store
 from tilefarm.tuner import records, stopping
 from tilefarm.tuner.history import History, as_study
 from tilefarm.tuner.progress import Progress, duration
 from tilefarm.tuner.search import Search
-from tilefarm.tuner.sweep_file import SweepFile, suggest
+from tilefarm.tuner.sweep_file import SweepFile
 
 DEVICE = "replayed"
 _APPLY = {"name", "recorded", "history", "space", "budget", "search"}
@@ -58,10 +59,10 @@ def describe(file: SweepFile) -> list[str]:
 def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = True) -> None:
     """Goes on from the trials that `folder` holds. The first row that ran is the baseline."""
     sweep, (space, rows), history = file.sweep, _load(file), History(file)
-    deadline = time.monotonic() + (sweep.budget.time or float("inf"))
     study = as_study(space, codec.fingerprint([space.kernel, space.card, repr(space.rows)]))
-    limit, title = stopping.limit(sweep, trials), f"{space.kernel} on {space.card}, replayed"
-    with contextlib.closing(Store(folder, write=True)) as store, Progress(shown) as progress:
+    allowance = stopping.Allowance(sweep, trials)
+    title = f"{space.kernel} on {space.card}, replayed"
+    with Store(folder, write=True) as store, Progress(shown) as progress:
         with store.transaction():
             store.put(study)
             records.put_sweep(store, sweep)
@@ -69,7 +70,7 @@ def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = 
         for note in history.notes(store):
             progress.note(note)
         done = store.trials(study.key)
-        progress.add(study.key, title, limit, done)
+        progress.add(study.key, title, allowance.limit, done)
         if not done:
             first = next((row for row in rows if row.time_us), rows[0])
             done.append(_record(store, study, first, baseline=True))
@@ -77,20 +78,14 @@ def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = 
         table, answers = Table([row.config for row in rows]), {key_of(r.config): r for r in rows}
         search = Search(table, done, sweep.search.seed, sweep.search.sampler, sources)
         gains = stopping.Gains(trial.time_us for trial in done)
-        while not (reason := gains.reason(sweep.budget.stall, None)):
-            if limit and len(done) >= limit:
-                reason = stopping.SPENT.format(limit)
-            elif time.monotonic() > deadline:
-                reason = stopping.TIME_UP
-            elif (config := search.ask()) is None:
+        while not (reason := gains.reason(sweep.budget.stall, None) or allowance.reason(len(done))):
+            if (config := search.ask()) is None:
                 reason = stopping.EXHAUSTED
-            else:
-                done.append(_record(store, study, answers[key_of(config)], baseline=False))
-                search.tell(config, done[-1].time_us)
-                gains.add(done[-1].time_us)
-                progress.update(study.key, done)
-            if reason:
                 break
+            done.append(_record(store, study, answers[key_of(config)], baseline=False))
+            search.tell(config, done[-1].time_us)
+            gains.add(done[-1].time_us)
+            progress.update(study.key, done)
         with store.transaction():
             store.update_fact("stopped", {study.key: reason})
             if done[0].time_us:

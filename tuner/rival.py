@@ -10,12 +10,13 @@ from tilefarm.codegen.source.recipe import Recipe
 from tilefarm.codegen.targets import Target
 from tilefarm.tuner import kernel_plan, kernel_recipe
 from tilefarm.tuner.farm import Farm
-from tilefarm.tuner.kernel_arguments import evaluate, values_in
+from tilefarm.tuner.kernel_names import evaluate
+from tilefarm.tuner.sizes import values_in
 from tilefarm.tuner.sweep_file import SweepFile
-from tilefarm.workers.arguments import Argument
+from tilefarm.workers.given import Argument
 
 if TYPE_CHECKING:
-    from tilefarm.tuner.plan import DispatchStudy
+    from tilefarm.tuner.dispatch_study import DispatchStudy
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilefarm.errors import TilefarmError
-from tilefarm.results.store import FILE, Event, Store
+from tilefarm.results.rows import Event
+from tilefarm.results.store import FILE, Store
 from tilefarm.tuner import plan, records
 from tilefarm.tuner.farm import Farm
 from tilefarm.tuner.history import History
@@ -20,7 +21,7 @@ def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bo
     with contextlib.ExitStack() as stack:
 
         def opened() -> Store:
-            return stack.enter_context(contextlib.closing(Store(folder, write=True)))
+            return stack.enter_context(Store(folder, write=True))
 
         # A sweep that turns out to be bad must not leave a folder behind.
         store = opened() if (folder / FILE).exists() else None
@@ -34,11 +35,11 @@ def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bo
         with watching(farm, store, progress) as cards:
             tuning.run()
             # A model of card that joined late gets its studies now, in what time is left.
-            while time.monotonic() < tuning.deadline and cards - {d.card for d in planned.devices}:
-                planned, deadline = _plan(file, store, farm), tuning.deadline
+            while not tuning.allowance.reason(0) and cards - {d.card for d in planned.devices}:
+                planned, allowance = _plan(file, store, farm), tuning.allowance
                 cards &= {device.card for device in planned.devices}
                 tuning = Tuning(planned, store, farm, progress, trials, history)
-                tuning.deadline = deadline
+                tuning.allowance = allowance
                 tuning.run()
         given_up = [lane for lane in tuning.lanes if lane.abandoned]
         for lane in (lane for lane in given_up if lane.card not in cards):

@@ -1,8 +1,7 @@
 """A run's folder, as Python sees it. Reading one loads no Ray, Optuna or compiler."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,14 +9,14 @@ import pandas as pd
 
 from tilefarm.errors import InputError
 from tilefarm.results import change, comparison, tables, writers
-from tilefarm.results.store import Store, Study
+from tilefarm.results.rows import NAMING, Study
+from tilefarm.results.store import Store, StrPath
 
 if TYPE_CHECKING:
     import optuna
 
     from tilefarm.tuner.export import Exported
 
-StrPath = str | os.PathLike[str]
 Table = Literal["trials", "best"]
 
 
@@ -39,45 +38,40 @@ class Run:
 
         return notebook.summary(self.folder)
 
-    @contextlib.contextmanager
-    def _store(self) -> Iterator[Store]:
-        with contextlib.closing(Store(self.folder)) as store:
-            yield store
-
     def trials(self, *, outdated: bool = False) -> pd.DataFrame:
         """One row per trial. `outdated` adds those that an edit of the sweep has left behind."""
-        with self._store() as store:
+        with Store(self) as store:
             return tables.trials(store, outdated)
 
     def best(self) -> pd.DataFrame:
         """One row per study: its winner, and its speed-up over the baseline."""
-        with self._store() as store:
+        with Store(self) as store:
             return tables.best(store)
 
     def skipped(self) -> pd.DataFrame:
         """The dispatches that keep IREE's kernel because they cannot be tuned, and why."""
-        with self._store() as store:
+        with Store(self) as store:
             return tables.skipped(store)
 
     def events(self) -> pd.DataFrame:
         """What happened to the devices: joining, leaving, failing and drifting."""
-        with self._store() as store:
+        with Store(self) as store:
             return tables.events(store)
 
     def config(self, trial: int) -> dict[str, Any]:
         """A trial's parameters, as an entry of a sweep's `configs` takes them."""
-        with self._store() as store:
+        with Store(self) as store:
             return store.trial(int(trial)).config
 
     def samples(self, trial: int) -> "pd.Series[float]":
         """A trial's timings in microseconds, in the order in which they were taken."""
-        with self._store() as store:
+        with Store(self) as store:
             return pd.Series(store.trial(int(trial)).samples_us, dtype=float, name="time_us")
 
     @property
     def is_program(self) -> bool:
         """Whether it tuned a program's dispatches, and not a kernel or a recorded space."""
-        with self._store() as store:
+        with Store(self) as store:
             return bool(store.fact("subject"))
 
     def study(
@@ -89,13 +83,13 @@ class Run:
         size: str | None = None,
     ) -> "optuna.Study":
         """One study's trials as an Optuna study, in memory. Its values are microseconds."""
-        from tilefarm.tuner import search
+        from tilefarm.tuner import optuna_study
 
-        with self._store() as store:
+        with Store(self) as store:
             study, *others = _matching(store, dispatch, target, card, size)
             if others:
                 raise _listing("several studies match", [study, *others])
-            return search.rebuild(study.dispatch, study.choices, store.trials(study.key))[0]
+            return optuna_study.rebuild(study.dispatch, study.choices, store.trials(study.key))[0]
 
     def encode(self, table: Table, format: str, **study: str | None) -> bytes:
         """What `write` writes."""
@@ -104,7 +98,7 @@ class Run:
         rows = self.select(table, **study)
         if format != "t4":
             return writers.encode(rows, format)
-        with self._store() as store:
+        with Store(self) as store:
             numbers = set(rows["trial"].dropna())
             trials = [trial for trial in store.trials() if trial.trial in numbers]
             used = {trial.study for trial in trials}
@@ -116,9 +110,9 @@ class Run:
         rows = self.trials() if table == "trials" else self.best()
         if not any(study.values()):
             return rows
-        with self._store() as store:
-            wanted = [(s.dispatch, s.size, s.target, s.card) for s in _matching(store, **study)]
-        return rows[rows.set_index(["dispatch", "size", "target", "card"]).index.isin(wanted)]
+        with Store(self) as store:
+            wanted = [tuple(s.names.values()) for s in _matching(store, **study)]
+        return rows[rows.set_index(list(NAMING)).index.isin(wanted)]
 
     def write(
         self, path: StrPath, table: Table = "trials", format: str | None = None, **study: str | None
@@ -132,7 +126,7 @@ class Run:
             raise InputError(f"emit should be 'llvm' or 'asm', not {emit!r}")
         from tilefarm.tuner import records
 
-        with self._store() as store:
+        with Store(self) as store:
             kernel = records.kernel(store, store.trial(int(trial)))
         if emit == "llvm" and not kernel.llvm:
             raise InputError(f"trial {trial} was not compiled through LLVM IR; use --emit asm")
@@ -164,7 +158,7 @@ class Run:
         from tilefarm.tuner import records
 
         numbers = [int(trial) for trial in trials]
-        with self._store() as store:
+        with Store(self) as store:
             records.refuse_replayed(store)
             usual = "header" if Path(out).suffix == ".h" else "json"
             form = format or ("iree" if self.is_program else usual)
@@ -199,7 +193,7 @@ def compare(
     before: StrPath, after: StrPath, *, threshold: float | None = None
 ) -> comparison.Comparison:
     """Two runs, or their folders. A `threshold` of 0.1 lets changes of under 10% pass."""
-    with Run(before)._store() as old, Run(after)._store() as new:
+    with Store(before) as old, Store(after) as new:
         return comparison.compare(old, new, change.THRESHOLD if threshold is None else threshold)
 
 

@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from tilefarm.codegen.space import Config, Domain
+from tilefarm.codegen.domain import Config, Domain
 from tilefarm.tuner import inferred
 from tilefarm.tuner.guide import Guide, History
 from tilefarm.tuner.transfer import Source

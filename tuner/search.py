@@ -2,101 +2,27 @@
 
 import contextlib
 import dataclasses
-import importlib.util
-import inspect
 import itertools
 import random
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.samplers import BaseSampler
+from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 
-from tilefarm.codegen.space import Config, Domain, key_of
-from tilefarm.errors import InputError
-from tilefarm.results.store import Trial
+from tilefarm.codegen.domain import Config, Domain, key_of
+from tilefarm.results.rows import Trial
 from tilefarm.tuner.guide import History
+from tilefarm.tuner.optuna_study import rebuild
 from tilefarm.tuner.sampler import Exhausted, Sampler
-from tilefarm.tuner.sweep_file import suggest
+from tilefarm.tuner.sampler_names import name_of, sampler_for
 from tilefarm.tuner.transfer import Source
 
 # Another sampler knows nothing of the chip's limits. After this many proposals that break them or
 # repeat a trial, a random config takes the turn.
 REJECTIONS = 20
 SPARE = 15  # further picks from one scoring, while devices would otherwise wait for the search
-NEEDS = {"gp": "torch", "cmaes": "cmaes"}  # Optuna imports these only in the middle of a search.
-
-
-def name_of(choice: object) -> str:
-    """A sampler's name, given as `tpe` or `TPESampler`, in one spelling. Empty for an object."""
-    if isinstance(choice, BaseSampler):
-        return ""
-    return "default" if choice is None else str(choice).lower().removesuffix("sampler")
-
-
-def _samplers() -> dict[str, type[BaseSampler]]:
-    names = (name for name in optuna.samplers.__all__ if name.endswith("Sampler"))
-    found = {name.removesuffix("Sampler").lower(): getattr(optuna.samplers, name) for name in names}
-    return {
-        n: kind for n, kind in found.items() if n not in ("base", "basega", "grid", "partialfixed")
-    }
-
-
-def sampler_for(choice: object, seed: int) -> BaseSampler | None:
-    """The Optuna sampler that a sweep names or gives. None for `default` and `exhaustive`."""
-    name, known, ours = name_of(choice), _samplers(), ("default", "exhaustive")
-    if isinstance(choice, BaseSampler):
-        return choice
-    if name in ours:
-        return None
-    if name not in known:
-        raise InputError(f"Optuna has no sampler {choice!r}. {suggest(name, [*ours, *known])}")
-    if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
-        raise InputError(f"Optuna's {known[name].__name__} needs the package {NEEDS[name]}")
-    kind = known[name]
-    with warnings.catch_warnings(action="ignore"):  # Some are marked as experimental.
-        return kind(**{"seed": seed} if "seed" in inspect.signature(kind).parameters else {})
-
-
-def rebuild(
-    name: str,
-    choices: Mapping[str, Sequence[Any]],
-    trials: Iterable[Trial],
-    sampler: BaseSampler | None = None,
-) -> tuple[optuna.Study, dict[str, BaseDistribution]]:
-    """A study, in memory, of stored trials. One with no time is pruned: TPE ignores failed ones."""
-    trials = list(trials)
-    values = {parameter: dict.fromkeys(options) for parameter, options in choices.items()}
-    for trial in trials:  # The space may have been narrowed since they ran.
-        for parameter, value in trial.config.items():
-            values.setdefault(parameter, {})[value] = None
-    distributions: dict[str, BaseDistribution] = {
-        parameter: CategoricalDistribution(list(options))
-        for parameter, options in values.items()
-        if options
-    }
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(study_name=name, sampler=sampler, direction="minimize")
-    optuna.logging.set_verbosity(level)
-    study.add_trials(
-        optuna.trial.create_trial(
-            params=trial.config,
-            distributions={parameter: distributions[parameter] for parameter in trial.config},
-            value=trial.time_us,
-            state=TrialState.PRUNED if trial.time_us is None else TrialState.COMPLETE,
-            user_attrs={
-                "trial": trial.trial,
-                "status": trial.status,
-                "baseline": bool(trial.baseline),
-            },
-        )
-        for trial in trials
-    )
-    return study, distributions
 
 
 def _as_drawn(space: Domain, stored: Iterable[Trial]) -> Iterator[Trial]:

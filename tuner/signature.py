@@ -3,6 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from tilefarm.codegen.llvm import spelling
+from tilefarm.codegen.source import llvm_ir, ptx
+
 _C_TYPES = {  # The first pattern that a declaration holds gives its type.
     r"(__nv_|__hip_|hip_)bfloat16|__bf16": "bfloat16",
     r"(__)?half2?|_Float16": "float16",
@@ -17,7 +20,6 @@ _C_TYPES = {  # The first pattern that a declaration holds gives its type.
     r"uint32_t|unsigned": "uint32",
     r"int32_t|int": "int32",
 }
-_LOW_TYPES = {"half": "float16", "bfloat": "bfloat16", "float": "float32", "double": "float64"}
 _NESTED = r"((?:[^()]|\([^()]*\))*)"  # an argument list, with one level of parentheses inside
 
 
@@ -37,21 +39,25 @@ class Signature:
 
 def signatures(text: str, suffix: str) -> list[Signature]:
     """Of the functions that could be the kernel."""
-    text = re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", "", text, flags=re.S)
-    pattern, read = rf"^(?![^\n(]*\bstatic\b)[^\n(#]*?\bvoid\s+(\w+)\s*\({_NESTED}\)\s*\{{", _c
-    if suffix in (".cu", ".hip"):
-        text = re.sub(rf"__launch_bounds__\s*\({_NESTED}\)", "", text)
-        pattern = rf"__global__[\w\s]*?(\w+)\s*\({_NESTED}\)\s*\{{"
-    elif suffix == ".ll":
-        pattern, read = rf"^define (?!internal|private)[^@\n]*@\"?([\w.$]+)\"?\({_NESTED}\)", _llvm
+    if suffix == ".ll":
+        read, lists = _llvm, llvm_ir.parameters(text)
     elif suffix == ".ptx":
-        pattern, read = r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", _ptx
+        read, lists = _ptx, ptx.parameters(text)
+    else:
+        read, lists = _c, _c_parameters(text, on_gpu=suffix in (".cu", ".hip"))
     found = []
-    for name, listed in re.findall(pattern, text, re.M):
+    for name, listed in lists.items():
         parts = [part.strip() for part in re.sub(r"\([^()]*\)", "", listed).split(",")]
         arguments = [read(part, i) for i, part in enumerate(parts) if part not in ("", "void")]
         found.append(Signature(name, arguments))
     return found
+
+
+def _c_parameters(text: str, on_gpu: bool) -> dict[str, str]:
+    text = re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", "", text, flags=re.S)
+    text = re.sub(rf"__launch_bounds__\s*\({_NESTED}\)", "", text)
+    start = r"__global__[\w\s]*?" if on_gpu else r"^(?![^\n(]*\bstatic\b)[^\n(#]*?\bvoid\s+"
+    return dict(re.findall(rf"{start}(\w+)\s*\({_NESTED}\)\s*\{{", text, re.M))
 
 
 def macros(text: str) -> dict[str, int]:
@@ -72,7 +78,7 @@ def _c(text: str, position: int) -> Argument:
 
 def _llvm(text: str, position: int) -> Argument:
     kind, name = text.split()[0], re.search(r"%([A-Za-z_]\w*)$", text)
-    dtype = f"int{kind[1:]}" if re.fullmatch(r"i(8|16|32|64)", kind) else _LOW_TYPES.get(kind)
+    dtype = f"int{kind[1:]}" if re.fullmatch(r"i(8|16|32|64)", kind) else spelling.FLOATS.get(kind)
     written = kind == "ptr" and "readonly" not in text
     return Argument(name[1] if name else f"arg{position}", dtype, kind == "ptr", written)
 

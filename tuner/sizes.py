@@ -1,18 +1,24 @@
 """Settles a program's dynamic dimensions and scalar arguments, at each size of a sweep."""
 
 import io
+import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.program import Argument, input_node
-from tilefarm.tuner.sweep import LARGEST_SIZE, Input
-from tilefarm.tuner.sweep_file import Place, SweepFile, suggest
-from tilefarm.workers import vmfb
+from tilefarm.errors import suggest
+from tilefarm.tuner.sweep import Input
+from tilefarm.tuner.sweep_file import SweepFile
+from tilefarm.tuner.sweep_values import LARGEST_SIZE
+from tilefarm.tuner.sweep_yaml import Place
+from tilefarm.workers import runtime
 
 UNNAMED = "D"  # Every dynamic dimension that the sweep does not name.
 DEFAULT_ELEMENTS = 1 << 18
@@ -28,11 +34,11 @@ class Value:
     scalar: float | None = None
     npy: bytes | None = None
 
-    def input(self) -> vmfb.Input | vmfb.Generated:
+    def input(self) -> runtime.Input | runtime.Generated:
         if self.npy is not None:
             return np.array(np.load(io.BytesIO(self.npy)), order="C")
         if self.shape is not None:
-            return vmfb.Generated(self.dtype, self.shape)
+            return runtime.Generated(self.dtype, self.shape)
         assert self.scalar is not None
         return self.scalar
 
@@ -43,7 +49,7 @@ class Size:
     weight: float
     values: tuple[Value, ...]
 
-    def inputs(self) -> list[vmfb.Input | vmfb.Generated]:
+    def inputs(self) -> list[runtime.Input | runtime.Generated]:
         """What the whole program is run on."""
         return [value.input() for value in self.values]
 
@@ -97,12 +103,8 @@ def resolve(
             hint = f"Add a line such as `sizes: {{{example}}}`."
             raise file.error(("input",), f"no size is given for {', '.join(names)}. {hint}")
         notes.append(f"no `sizes` given: tuning for {label_of(defaults)}")
-    sizes: dict[str, Size] = {}
-    for number, entry in enumerate(file.sweep.sizes or [defaults]):
-        place, given = ("sizes", number), dict(entry)
-        weight = given.pop("weight", 1)
-        if not 0 < weight < math.inf:
-            raise file.error((*place, "weight"), "should be a positive number")
+
+    def settle(place: Place, given: dict[str, Any]) -> dict[str, Any]:
         for name, value in given.items():
             if name not in names:
                 hint = suggest(name, names) if names else "The program's sizes are all fixed."
@@ -110,15 +112,39 @@ def resolve(
             _check_size(file, (*place, name), value)
         if missing := [name for name in names if name not in given]:
             raise file.error(place, f"gives no value for {', '.join(missing)}")
-        label = label_of({name: given[name] for name in names})
-        if label in sizes:
+        return {name: given[name] for name in names}
+
+    return [
+        Size(label, weight, tuple(pattern.settle(values) for pattern in patterns))
+        for label, weight, values in labelled(file, file.sweep.sizes or [defaults], settle)
+    ], notes
+
+
+def labelled(
+    file: SweepFile,
+    entries: Sequence[Mapping[str, Any]],
+    settle: Callable[[Place, dict[str, Any]], dict[str, Any]],
+) -> Iterator[tuple[str, float, dict[str, Any]]]:
+    """Each entry of `sizes`: its label, its weight, and what `settle` makes of its other keys."""
+    seen = set()
+    for number, entry in enumerate(entries):
+        place, given = ("sizes", number), dict(entry)
+        if not 0 < (weight := given.pop("weight", 1)) < math.inf:
+            raise file.error((*place, "weight"), "should be a positive number")
+        if (label := label_of(values := settle(place, given))) in seen:
             raise file.error(place, f"{label} is listed twice")
-        sizes[label] = Size(label, float(weight), tuple(p.settle(given) for p in patterns))
-    return list(sizes.values()), notes
+        seen.add(label)
+        yield label, float(weight), values
 
 
 def label_of(sizes: Mapping[str, float]) -> str:
     return ",".join(f"{name}={value}" for name, value in sizes.items()) or "static"
+
+
+def values_in(label: str) -> dict[str, float]:
+    """What `label_of` was given."""
+    pairs = re.findall(r"([^=,]+)=(-?\d[\d.e+-]*)(?:,|$)", label)
+    return {name: json.loads(value) for name, value in pairs}
 
 
 def _check_size(file: SweepFile, place: Place, value: object) -> None:

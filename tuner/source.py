@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tilefarm.codegen.iree import onnx_model, tools
 from tilefarm.codegen.program import Program, Shapes, read_extract
-from tilefarm.errors import InputError
+from tilefarm.errors import InputError, unreadable
 from tilefarm.tuner import sizes
 from tilefarm.tuner.farm import Farm, Job
 from tilefarm.tuner.sizes import Size
@@ -66,7 +66,7 @@ def mlir_of(path: Path, shapes: Shapes | None, local: Farm) -> bytes:
     try:
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise unreadable(path, error) from None
 
 
 def load(file: SweepFile, local: Farm) -> Source:

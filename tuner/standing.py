@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilefarm.results.store import Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store
 from tilefarm.tuner.search import Search
 from tilefarm.tuner.stopping import Gains
 from tilefarm.tuner.study import Study
@@ -23,16 +24,12 @@ class Past:
             self.binaries.setdefault(binary, trial)
 
 
-def _passed(trial: Trial) -> bool:
-    return trial.status in ("ok", "untimed")
-
-
 class Standing:
     def __init__(self, study: Study, store: Store) -> None:
         self.study, self._store = study, store
         self.count, self.best_us, _ = store.standing(study.key)
         self.baseline = store.baseline(study.key)  # its row, if candidates can be held against it
-        if self.baseline and not _passed(self.baseline):  # It is tried again: all else waits on it.
+        if self.baseline and not self.baseline.passed:  # It is tried again: all else waits on it.
             self.baseline, self.count = None, self.count - 1
         self.floor_us = 0.0  # by the card's roofline
         self.running = 0
@@ -45,7 +42,7 @@ class Standing:
         """Read when it is first needed, so that a large run resumes quickly."""
         past = Past()
         for trial in self._store.trials(self.study.key):
-            if _passed(trial) or not trial.baseline:
+            if trial.passed or not trial.baseline:
                 past.add(trial)
         return past
 
@@ -55,7 +52,7 @@ class Standing:
         if not past.trials or past.trials[-1].trial != trial.trial:
             past.add(trial)
         self.count += 1
-        if trial.baseline and _passed(trial):
+        if trial.baseline and trial.passed:
             self.baseline = trial
         if trial.time_us is not None:
             self.best_us = min(trial.time_us, self.best_us or trial.time_us)

@@ -1,8 +1,10 @@
 """When a study's search ends, and why. Each answer costs the same however many trials it has."""
 
+import math
+import time
 from collections.abc import Iterable
 
-from tilefarm.tuner import search
+from tilefarm.tuner import sampler_names
 from tilefarm.tuner.sweep import Sweep
 
 DEFAULT_TRIALS = 60
@@ -19,8 +21,24 @@ SPENT = "it has had its {} trials"
 def limit(sweep: Sweep, trials: int | None) -> int | None:
     """The most trials of one study. There is a default unless something else is sure to end it."""
     budget = sweep.budget
-    ends = budget.time or budget.stall or search.name_of(sweep.search.sampler) == "exhaustive"
+    ends = (
+        budget.time or budget.stall or sampler_names.name_of(sweep.search.sampler) == "exhaustive"
+    )
     return trials or budget.trials or (None if ends else DEFAULT_TRIALS)
+
+
+class Allowance:
+    """The trials that each study may have, and the time, which runs from now."""
+
+    def __init__(self, sweep: Sweep, trials: int | None) -> None:
+        self.limit = limit(sweep, trials)
+        self.deadline = time.monotonic() + (sweep.budget.time or math.inf)
+
+    def reason(self, started: int) -> str:
+        """Why a study that has started this many trials gets no more, or nothing."""
+        if self.limit is not None and started >= self.limit:
+            return SPENT.format(self.limit)
+        return TIME_UP * (time.monotonic() > self.deadline)
 
 
 class Gains:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from tilefarm.codegen.domain import Config, Domain
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config, Domain
 from tilefarm.codegen.targets import Target
 from tilefarm.workers import jobs
 

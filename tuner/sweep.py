@@ -1,128 +1,28 @@
-"""The schema of a sweep."""
+"""The keys of a sweep, section by section."""
 
-import difflib
-import re
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tilefarm.codegen import dtypes, targets
-from tilefarm.codegen.space import LARGEST_SETTING
 from tilefarm.codegen.targets import Target
-from tilefarm.errors import InputError
-
-T = TypeVar("T")
-
-LARGEST_SIZE = 2**40
-MOST_VALUES = 4096  # that one range stands for
-MOST_PARAMETERS = 64
-LONGEST_SECONDS = 14 * 24 * 3600
-_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_PART = r"(\d+(?:\.\d+)?) *([a-z]+) *"
-
-
-def _seconds(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    parts = re.findall(_PART, text) if len(text) < 40 and re.fullmatch(f"({_PART})+", text) else []
-    if not parts or any(unit not in _UNITS for _, unit in parts):
-        raise ValueError(f"{value!r} is not a duration such as 90s, 10m or 1h30m")
-    return sum(float(number) * _UNITS[unit] for number, unit in parts)
-
-
-def _reporting(check: Callable[[str], str]) -> AfterValidator:
-    def checked(text: str) -> str:
-        try:
-            return check(text)
-        except InputError as error:
-            raise ValueError(str(error)) from None
-
-    return AfterValidator(checked)
-
-
-def identifier(name: str) -> str:
-    """A name that a compiler and an expression can both take."""
-    if not (name.isascii() and name.isidentifier()):
-        raise InputError(f"{name!r} is not a name: use the letters A to Z, digits and _")
-    return name
-
-
-def _dtype(name: str) -> str:
-    if name in ("float", "int", "long"):
-        raise InputError(f"`{name}` differs between C and numpy: write it with its width in bits")
-    if (found := dtypes.ALIASES.get(name, name)) not in dtypes.ELEMENTS:
-        near = difflib.get_close_matches(name.lower(), dtypes.ELEMENTS, n=1)
-        hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(dtypes.ELEMENTS)}."
-        raise InputError(f"unknown type {name!r}. {hint}")
-    return found
-
-
-def _listed(value: object) -> object:
-    """A range, or powers of two, as a list. Both ends are included."""
-    if not isinstance(value, dict | range):
-        return value
-    match value:
-        case range():
-            found: Sequence[int] = value
-        case {"powers_of_two": [int(low), int(high)], **rest} if not rest:
-            found = [2**n for n in range(63) if low <= 2**n <= high]
-        case {"from": int(low), "to": int(high), **rest} if set(rest) <= {"step"}:
-            if type(step := rest.get("step", 1)) is not int or step == 0:
-                raise ValueError(f"`step` should be a whole number other than 0, not {step!r}")
-            found = range(low, high + (1 if step > 0 else -1), step)
-        case _:
-            forms = "{from: 1, to: 8}, with `step` if you like, or {powers_of_two: [1, 8]}"
-            raise ValueError(f"should be a list, or in whole numbers {forms}")
-    if found[(most := MOST_VALUES if isinstance(value, dict) else LARGEST_SETTING) :]:
-        raise ValueError(f"a range may have at most {most} values")
-    if not found:
-        raise ValueError("the range is empty")
-    return list(found)
-
-
-def _few(space: object) -> object:
-    """Checked before any range is spelt out."""
-    if isinstance(space, dict) and len(space) > MOST_PARAMETERS:
-        raise ValueError(f"may have at most {MOST_PARAMETERS} parameters")
-    return space
-
-
-def _scalar(*kinds: type, wanted: str) -> AfterValidator:
-    """One error for a value of several possible types, where a union would give one for each."""
-
-    def check(value: object) -> object:
-        if type(value) not in kinds:
-            raise ValueError(f"should be {wanted}, not {value!r:.40}")
-        return value
-
-    return AfterValidator(check)
-
-
-def _scoped(value: object) -> object:
-    """One file of weights alone has the scope that IREE's importers give."""
-    return {"model": value} if isinstance(value, str) else value
-
-
-def _folder_name(name: str) -> str:
-    if "/" in name or "\0" in name or name in ("", ".", ".."):
-        raise ValueError("names a folder, so it cannot be empty or hold a /")
-    return name
-
-
-# One value may stand for a list of one.
-Several = Annotated[
-    list[T], BeforeValidator(lambda v: list(v) if isinstance(v, list | tuple | range) else [v])
-]
-Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=LONGEST_SECONDS)]
-Dimension = Annotated[Any, _scalar(int, str, wanted="a whole number or a name")]
-Number = Annotated[Any, _scalar(int, float, wanted="a number")]
-Setting = Annotated[Any, _scalar(int, float, str, bool, wanted="a number, a word, true or false")]
-Formula = Annotated[Any, _scalar(int, float, str, wanted="a number or an expression")]
-Values = Annotated[Several[Setting], BeforeValidator(_listed), Field(min_length=1)]
-TargetName = Annotated[str, _reporting(targets.check_name)]
-Triple = Annotated[Several[Formula], Field(max_length=3)]
+from tilefarm.tuner.sweep_values import (
+    Dimension,
+    Dtype,
+    Duration,
+    Fill,
+    FolderName,
+    Formula,
+    Identifier,
+    Number,
+    Parameters,
+    Scalar,
+    Scopes,
+    Setting,
+    Several,
+    TargetName,
+    Triple,
+)
+from tilefarm.tuner.sweep_values import identifier as identifier
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
@@ -135,9 +35,7 @@ class Section(BaseModel):
 
 class Input(Section):
     shape: list[Dimension] | None = _key(None, "A tensor's dimensions: numbers, or names of sizes.")
-    value: Annotated[Any, _scalar(int, float, str, type(None), wanted="a number or a name")] = _key(
-        None, "A scalar's value: a number, or the name of a size."
-    )
+    value: Scalar = _key(None, "A scalar's value: a number, or the name of a size.")
     file: str | None = _key(None, "A .npy file with the tensor.")
 
 
@@ -171,17 +69,15 @@ class Tolerance(Section):
 
 
 class KernelArgument(Section):
-    name: Annotated[str, _reporting(identifier)] = _key(..., "For expressions and the reference.")
-    dtype: Annotated[str, _reporting(_dtype)] = _key(..., "As numpy names it: int32, float16, ...")
+    name: Identifier = _key(..., "For expressions and the reference.")
+    dtype: Dtype = _key(..., "As numpy names it: int32, float16, ...")
     value: Formula | None = _key(None, "A scalar's value. By default, the size of the same name.")
     shape: Several[Formula] | None = _key(None, "An array's dimensions.")
     file: str | None = _key(None, "A .npy file with the array.")
     access: Literal["in", "out", "inout", "scratch"] = _key(
         "in", "`out` and `inout` are checked. `scratch` may be written, and is not."
     )
-    fill: Annotated[
-        Any, _scalar(int, float, bool, str, type(None), wanted="a number or a word")
-    ] = _key(None, "A number, or normal, uniform, arange or permutation.")
+    fill: Fill = _key(None, "A number, or normal, uniform, arange or permutation.")
     low: Formula | None = _key(None, "The least value of `uniform`; the first of `arange`.")
     high: Formula | None = _key(None, "The values of `uniform` are below this.")
     step: Formula = _key(1, "Between the values of `arange` and `permutation`.")
@@ -250,9 +146,7 @@ _OF_PROGRAMS = ("function", "inputs", "include", "exclude", "flags", "flag_sets"
 
 
 class Sweep(Section):
-    name: Annotated[str, AfterValidator(_folder_name)] | None = _key(
-        None, "The run goes to runs/NAME. By default, the file's stem."
-    )
+    name: FolderName | None = _key(None, "The run goes to runs/NAME. By default, the file's stem.")
     input: str | None = _key(None, "MLIR, an ONNX model, or a file from `tilefarm extract`.")
     kernel: OwnKernel | None = _key(None, "Your own kernel, in place of `input`.")
     recorded: str | None = _key(None, "A measured space to replay, in place of `input`.")
@@ -265,13 +159,13 @@ class Sweep(Section):
     exclude: Several[str] = _key([], "The dispatches to leave, by part of their name.")
     flags: Several[str] = _key([], "Your own iree-compile flags.")
     flag_sets: list[Several[str]] = _key([], "Further sets of flags to choose among.")
-    parameters: Annotated[dict[str, str], BeforeValidator(_scoped)] = _key(
+    parameters: Scopes = _key(
         {}, "An .irpa file with the program's weights, or one for each scope."
     )
     targets: Several[TargetName] = _key(
         [], "Such as cpu, cuda:sm_90 or hip:gfx942. By default every GPU found, else cpu."
     )
-    space: Annotated[dict[str, Values], BeforeValidator(_few)] = _key(
+    space: Parameters = _key(
         {},
         "Each parameter's values: a list, {from: 1, to: 8, step: 1} or {powers_of_two: [1, 8]}.",
     )

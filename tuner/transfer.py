@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilefarm.codegen.space import Config, Domain
+from tilefarm.codegen.domain import Config, Domain
 from tilefarm.tuner.encoding import Encoding, Key
 from tilefarm.tuner.surrogate import Array, Surrogate
 

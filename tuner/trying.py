@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any
 
 from tilefarm.codegen import codec
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.codegen.space import Config
 from tilefarm.errors import TilefarmError
-from tilefarm.results.store import Store, Trial
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store
 from tilefarm.tuner import records
 from tilefarm.tuner.builds import Builds
 from tilefarm.tuner.study import Study
@@ -57,6 +58,11 @@ class Trying:
     def oracle(self, study: Study) -> Kernel | None:
         return self.baseline(study) if study.needs_oracle else None
 
+    def seconds(self, study: Study, kernel: Kernel) -> float:
+        """For its check, and for each sample. A user's own baseline may hang like any config."""
+        patient = kernel is self._baselines.get(study) and kernel.generator == "iree"
+        return max(BASELINE_SECONDS, self.timeout) if patient else self.timeout
+
     def check(
         self,
         study: Study,
@@ -67,10 +73,7 @@ class Trying:
         """Check the kernel and, where there is a device, time it briefly."""
         if kernel.generator == "iree" and not study.timed:
             return Outcome("untimed", "IREE's code: compiled only, and not checked")
-        # A user's own baseline may hang like any of their configs.
-        patient = kernel is self._baselines.get(study) and kernel.generator == "iree"
-        seconds = max(BASELINE_SECONDS, self.timeout) if patient else self.timeout
-        early = Outcome("ok")
+        seconds, early = self.seconds(study, kernel), Outcome("ok")
         if kernel.generator == "native" and study.target.is_gpu:
             inspect = partial(jobs.inspect, kernel, study.problem)
             early = yield from outcome_of(Job(inspect, COMPILE_SECONDS))

@@ -1,12 +1,12 @@
 """Runs a plan's studies within its budget, all cards at once. Each result is stored as it ends."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from tilefarm.codegen.space import Config
-from tilefarm.results.store import Store, Trial
+from tilefarm.codegen.domain import Config
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store
 from tilefarm.tuner import records, stopping
 from tilefarm.tuner.farm import Farm
 from tilefarm.tuner.history import History
@@ -31,10 +31,9 @@ class Tuning:
     ) -> None:
         self.store, self.farm, self.progress, self.sweep = store, farm, progress, plan.file.sweep
         budget = self.sweep.budget
-        self.limit = stopping.limit(self.sweep, trials)
+        self.allowance = stopping.Allowance(self.sweep, trials)
         self.history = history or History(plan.file)
         self.timeboxed = budget.time is not None
-        self.deadline = time.monotonic() + (budget.time or float("inf"))
         self.trying = Trying(store, budget.timeout)
         records.put_plan(store, plan)
         for note in self.history.notes(store):
@@ -44,7 +43,7 @@ class Tuning:
             with store.transaction():  # An edit of the space may have put other values first.
                 store.rebase(study.key, study.baseline_config)
             cards[study.card].append(standing := Standing(study, store))
-            progress.add(study.key, study.title, self.limit, (), standing.count)
+            progress.add(study.key, study.title, self.allowance.limit, (), standing.count)
         self.lanes = [Lane(self, card, standings) for card, standings in cards.items()]
 
     def run(self) -> None:
@@ -59,16 +58,14 @@ class Tuning:
         """Why the study gets no further trial. Empty if it does."""
         if not standing.baseline:
             return "its baseline failed"
-        if self.limit is not None and standing.started >= self.limit:
-            return stopping.SPENT.format(self.limit)
-        budget = self.sweep.budget
-        watched = not standing.stopped and (budget.stall or budget.roofline)
+        budget, spent = self.sweep.budget, self.allowance.reason(standing.started)
+        watched = not (standing.stopped or spent) and (budget.stall or budget.roofline)
         if watched and (
             early := standing.past.gains.reason(budget.stall, budget.roofline, standing.floor_us)
         ):
             standing.stopped = early  # A late result does not start it again.
             self.progress.note(f"{standing.study.title}: {early}")
-        return standing.stopped or stopping.TIME_UP * (time.monotonic() > self.deadline)
+        return standing.stopped or spent
 
     def wants(self, standing: Standing) -> bool:
         return not self._over(standing)

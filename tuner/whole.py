@@ -8,11 +8,11 @@ from typing import Any
 
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.program import Program, Shapes
-from tilefarm.errors import InputError
+from tilefarm.errors import unreadable
 from tilefarm.tuner.farm import Farm, Job
 from tilefarm.tuner.sizes import Size
-from tilefarm.workers import profile, vmfb
-from tilefarm.workers.reference import coarsest
+from tilefarm.workers import profile, runtime, vmfb
+from tilefarm.workers.rounding import coarsest
 
 RUN_SECONDS = 3600
 
@@ -55,8 +55,8 @@ class Runner:
                 scope: Path(path).read_bytes() for scope, path in self.subject.parameters.items()
             }
         except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        call = vmfb.Invocation(self.program.function, size.inputs(), weights)
+            raise unreadable(error.filename, error) from None
+        call = runtime.Invocation(self.program.function, size.inputs(), weights)
         return self.farm.call(Job(partial(function, *args, call), RUN_SECONDS, self.card))
 
     def profile(self, module: bytes, size: Size) -> dict[str, profile.Usage]:

@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from tilefarm.results.store import Store, Study, Trial
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import Store
 from tilefarm.workers import timing
 
 
@@ -14,7 +15,7 @@ def choose(
     finals = [final for study in studies if (final := store.final(study.key))]
     if len(finals) < len(studies):
         return None, []
-    baselines = [next(t for t in store.trials(s.key) if t.baseline) for s in studies]
+    baselines = [trial for study in studies if (trial := store.baseline(study.key))]
     before = [f.samples_us[str(t.trial)] for f, t in zip(finals, baselines, strict=True)]
     candidates = {
         int(number): [final.samples_us[number] for final in finals]

@@ -11,7 +11,8 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
 from tilefarm.workers.inputs import Inputs
-from tilefarm.workers.reference import Expected, Reference, coarsest, disagreement
+from tilefarm.workers.reference import Expected, Reference
+from tilefarm.workers.rounding import coarsest, disagreement, finite_size
 
 GUARD_BYTES = 4096
 # Repeated, each is a NaN in every float type. Bindings get different ones, or a NaN read past the
@@ -121,9 +122,15 @@ class Case:
 
     def changed(self, after: Sequence[np.ndarray], part: Expected) -> np.ndarray:
         """Which of the part's elements differ from what they were before the launch."""
-        new, old = (self.view(images, part.buffer) for images in (after, self.images))
-        bits = f"u{new.itemsize}"
-        return np.asarray(new.view(bits)[part.index] != old.view(bits)[part.index])
+        new, old = (self.view(images, part.buffer)[part.index] for images in (after, self.images))
+        return ~same_bits(new, old)
+
+    def stray_byte(self, after: Sequence[np.ndarray], binding: int) -> int | None:
+        """The first byte of a binding that is not what it was before the launch."""
+        new, old = after[binding], self.images[binding]
+        if np.array_equal(new.view(np.uint64), old.view(np.uint64)):
+            return None
+        return int(np.argmax(new != old)) - self.origins[binding]
 
     def check(
         self,
@@ -147,9 +154,8 @@ class Case:
         for part in self.expected:
             before = self.view(self.images, part.buffer)
             self.view(after, part.buffer)[part.index] = before[part.index]
-        for binding, (new, old) in enumerate(zip(after, self.images, strict=True)):
-            if not np.array_equal(new.view(np.uint64), old.view(np.uint64)):
-                byte = int(np.argmax(new != old)) - self.origins[binding]
+        for binding in range(len(after)):
+            if (byte := self.stray_byte(after, binding)) is not None:
                 raise WrongResult(f"wrote outside its output, at byte {byte} of binding {binding}")
 
     def _describe(
@@ -163,6 +169,10 @@ class Case:
         )
 
 
+def same_bits(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    return np.asarray(new.view(f"u{new.itemsize}") == old.view(f"u{old.itemsize}"))
+
+
 def agrees(
     got: np.ndarray, part: Expected, tolerance: Tolerance | None, slack: float
 ) -> np.ndarray:
@@ -174,9 +184,7 @@ def agrees(
     got, allowed = got.astype(float), part.error
     with np.errstate(invalid="ignore"):
         if tolerance:
-            allowed = tolerance.atol + tolerance.rtol * np.abs(
-                np.nan_to_num(part.value, posinf=0, neginf=0)
-            )
+            allowed = tolerance.atol + tolerance.rtol * finite_size(part.value)
         close = np.abs(got - part.value) <= slack * allowed
     if close.all():
         return np.asarray(close)

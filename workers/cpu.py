@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -16,12 +16,12 @@ from llvmlite import ir
 
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import backend
-from tilefarm.codegen.llvm.builder import Function
+from tilefarm.codegen.llvm.function import Function
 from tilefarm.codegen.llvm.values import I32, I64, VOID, Index, Value, raw
 from tilefarm.codegen.targets import Target
 from tilefarm.workers import eviction, iree_library, stopwatch
 from tilefarm.workers.case import GUARD_BYTES, Case
-from tilefarm.workers.device import Device, DeviceInfo, Loaded
+from tilefarm.workers.device import Bindings, Device, DeviceInfo, Loaded
 from tilefarm.workers.entry import Entry
 
 FLUSH_BYTES = 256 << 20
@@ -49,7 +49,7 @@ def conditions(info: DeviceInfo) -> dict[str, float | str]:
     return {"clock_mhz": max(map(float, clocks))} if clocks else {}
 
 
-class Memory:
+class Memory(Bindings):
     """A case's bindings. Each ends at a page that cannot be touched, so an over-read faults too."""
 
     def __init__(self, case: Case) -> None:
@@ -65,9 +65,8 @@ class Memory:
         self.constants = np.array(case.launch.constants, np.uint32)
         self.reset()
 
-    def reset(self, bindings: Sequence[int] | None = None) -> None:
-        for i in range(len(self.blocks)) if bindings is None else bindings:
-            self.blocks[i][:] = self.case.images[i][: len(self.blocks[i])]
+    def fill(self, binding: int) -> None:
+        self.blocks[binding][:] = self.case.images[binding][: len(self.blocks[binding])]
 
     def read(self) -> list[np.ndarray]:
         pairs = zip(self.blocks, self.case.images, strict=True)
@@ -104,9 +103,7 @@ def _launcher(signature: tuple[int, int] | None) -> tuple[object, Callable[..., 
         f.each(0, ny, 1, lambda y: f.each(0, nx, 1, lambda x: group(x, y, z)))
 
     f.each(0, f.index(repeats), 1, lambda _: f.each(0, nz, 1, plane))
-    engine = backend.jit(f.finish())
-    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
-    return engine, kind(engine.get_function_address("launch"))
+    return backend.procedure(f.finish(), "launch", *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
 
 
 @functools.cache
@@ -115,6 +112,8 @@ def _flush_buffer() -> np.ndarray:
 
 
 class CpuKernel(Loaded):
+    memory: Memory
+
     def __init__(self, kernel: Kernel, memory: Memory) -> None:
         self.memory, dispatch = memory, memory.case.dispatch
         self._launch: Callable[[int], None]
@@ -136,11 +135,6 @@ class CpuKernel(Loaded):
 
     def warm_up(self) -> None:
         self._launch(1)
-
-    def run(self) -> list[np.ndarray]:
-        self.memory.reset()
-        self.warm_up()
-        return self.memory.read()
 
     def time(self, launches: int, cold: bool) -> float:
         self.memory.reset(self.memory.case.restored)

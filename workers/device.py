@@ -2,6 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -44,16 +45,38 @@ class DeviceInfo:
         raise DeviceError(f"{self.name} is not visible to its worker")
 
 
+class Bindings(ABC):
+    """A case's memory on a device."""
+
+    case: Case
+
+    @abstractmethod
+    def fill(self, binding: int) -> None:
+        """Give it the case's image."""
+
+    @abstractmethod
+    def read(self) -> list[np.ndarray]:
+        """A copy of each binding, laid out as its image is."""
+
+    def reset(self, bindings: Sequence[int] | None = None) -> None:
+        for binding in range(len(self.case.images)) if bindings is None else bindings:
+            self.fill(binding)
+
+
 class Loaded(ABC):
     """A kernel on a device, bound to the memory of one case."""
+
+    memory: Bindings
 
     @abstractmethod
     def warm_up(self) -> None:
         """Launch once and wait. A kernel must have run before it is timed."""
 
-    @abstractmethod
     def run(self) -> list[np.ndarray]:
         """Reset the memory to the case's images, launch once, and return a copy of the memory."""
+        self.memory.reset()
+        self.warm_up()
+        return self.memory.read()
 
     @abstractmethod
     def time(self, launches: int, cold: bool) -> float:

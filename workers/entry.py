@@ -14,7 +14,7 @@ from tilefarm.workers.device import LaunchRefused
 
 SHARED_LIBRARY = 3  # in an ELF header's `e_type`
 _LIBM = ctypes.CDLL("libm.so.6")
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_TAKES = (ctypes.c_void_p, ctypes.c_int64)
 
 
 class Entry:
@@ -24,8 +24,9 @@ class Entry:
         self._words = np.array([*arguments, 0], np.uint64)
         self._address = self._words.ctypes.data
         if kernel.binary[16] != SHARED_LIBRARY:
-            self._engine = backend.jit(objects=(kernel.binary,))
-            self._call = _SIGNATURE(self._engine.get_function_address(kernel.symbol))
+            self._engine, self._call = backend.procedure(
+                "", kernel.symbol, *_TAKES, objects=(kernel.binary,)
+            )
             return
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(kernel.binary)
@@ -37,7 +38,7 @@ class Entry:
             except OSError as error:
                 raise LaunchRefused(str(error)) from None
         _LIBM.fesetenv(environment)
-        self._call = _SIGNATURE((kernel.symbol, library))
+        self._call = ctypes.CFUNCTYPE(None, *_TAKES)((kernel.symbol, library))
         if b"omp.so" not in kernel.binary:  # OpenMP's threads outlive a call, and need their code.
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 

@@ -9,8 +9,8 @@ import numpy as np
 from llvmlite import ir
 
 from tilefarm.codegen.llvm import backend
-from tilefarm.codegen.llvm.builder import Function
 from tilefarm.codegen.llvm.cpu import LINE_BYTES
+from tilefarm.codegen.llvm.function import Function
 from tilefarm.codegen.llvm.values import I8, I64, VOID
 from tilefarm.workers import stopwatch
 
@@ -24,9 +24,7 @@ def _evictor() -> tuple[object, Callable[[int, int], None]]:
         flush = functools.partial(f.call, "llvm.x86.clflushopt", VOID)
         f.each(0, f.index(size), LINE_BYTES, lambda i: flush(f.offset(start, I8, i)))
         f.code.fence("seq_cst")
-    engine = backend.jit(f.finish())
-    kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-    return engine, kind(engine.get_function_address("evict"))
+    return backend.procedure(f.finish(), "evict", ctypes.c_void_p, ctypes.c_int64)
 
 
 def timed(launch: Callable[[int], None], launches: int, weights: Sequence[np.ndarray]) -> float:

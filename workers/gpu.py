@@ -11,7 +11,7 @@ import numpy as np
 
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.workers.case import Case
-from tilefarm.workers.device import Device, DeviceError, LaunchRefused, Loaded
+from tilefarm.workers.device import Bindings, Device, DeviceError, LaunchRefused, Loaded
 
 Handle: TypeAlias = Any
 
@@ -83,7 +83,7 @@ class Driver(ABC):
         """Hold the stream until the word at `address` equals `value`."""
 
 
-class Memory:
+class Memory(Bindings):
     def __init__(self, driver: Driver, case: Case) -> None:
         self.driver, self.case = driver, case
         self.blocks = [driver.allocate(len(image)) for image in case.images]
@@ -92,9 +92,8 @@ class Memory:
         self.bases = [block + at for block, at in zip(self.blocks, case.origins, strict=True)]
         self.reset()
 
-    def reset(self, bindings: Sequence[int] | None = None) -> None:
-        for i in range(len(self.blocks)) if bindings is None else bindings:
-            self.driver.upload(self.blocks[i], self.case.images[i])
+    def fill(self, binding: int) -> None:
+        self.driver.upload(self.blocks[binding], self.case.images[binding])
 
     def read(self) -> list[np.ndarray]:
         copies = [np.empty_like(image) for image in self.case.images]
@@ -121,11 +120,6 @@ class GpuKernel(Loaded):
     def warm_up(self) -> None:
         self.launch()
         self.gpu.driver.synchronize()
-
-    def run(self) -> list[np.ndarray]:
-        self.memory.reset()
-        self.warm_up()
-        return self.memory.read()
 
     def time(self, launches: int, cold: bool) -> float:
         self.memory.reset(self.memory.case.restored)

@@ -67,28 +67,28 @@ def connect(info: DeviceInfo) -> Device:
     return module_for(info.target.kind).connect(info)
 
 
-def _prepared(problem: AnyProblem, seconds: float) -> list[Case]:
+def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list[Case], float]:
+    """The cases that the kernel must pass, and by how much it may exceed their tolerance."""
     child.allow(PREPARE_SECONDS)
     if isinstance(problem, KernelProblem):
         found: list[Case] = [problem.case()]
     else:
         found = cases(problem.dispatch, problem.launch)
     child.allow(seconds)
-    return found
+    if kernel.generator == "native" or problem.oracle or isinstance(problem, KernelProblem):
+        return found, 1.0
+    # This checks our reading of the dispatch. IREE's approximations are its own affair: its
+    # `powf`, for one, gives NaN where IEEE 754 gives infinity.
+    return found[:1], BASELINE_SLACK
 
 
 def _checked_timer(
     device: Device, kernel: Kernel, problem: AnyProblem, seconds: float
 ) -> timing.Timer:
-    found, slack = _prepared(problem, seconds), 1.0
-    if problem.oracle:
-        if not found[0].expected:
-            found[0].expect(device.load(problem.oracle, found[0]).run())
-            child.allow(seconds)
-    elif kernel.generator != "native" and isinstance(problem, Problem):
-        # This checks our reading of the dispatch. IREE's approximations are its own affair: its
-        # `powf`, for one, gives NaN where IEEE 754 gives infinity.
-        found, slack = found[:1], BASELINE_SLACK
+    found, slack = _prepared(kernel, problem, seconds)
+    if problem.oracle and not found[0].expected:
+        found[0].expect(device.load(problem.oracle, found[0]).run())
+        child.allow(seconds)
     for case in reversed(found):  # The ordinary inputs stay for the timing.
         loaded = device.load(kernel, case)
         case.check(loaded.run(), problem.tolerance, slack=slack)
@@ -155,13 +155,11 @@ def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[
 def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
     if not kernel.llvm or (isinstance(problem, KernelProblem) and problem.arguments is None):
         return Outcome("untimed", "compiled only, and not checked: there is no device")
-    found, slack, caveat = _prepared(problem, seconds), 1.0, ""
+    (found, slack), caveat = _prepared(kernel, problem, seconds), ""
     try:
         if isinstance(found[0], ArgumentCase):
             ran, groups, caveat = own.check(kernel, found[0], problem.oracle, problem.tolerance)
         else:
-            if kernel.generator != "native":
-                found, slack = found[:1], BASELINE_SLACK
             ran, groups = emulator.check(kernel, found, problem.tolerance, slack=slack)
     except WrongResult as error:
         return Outcome("wrong_result", str(error), device="emulator")

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import vmfb
+from tilefarm.workers import runtime
 from tilefarm.workers.device import DeviceInfo
 
 _ROW = re.compile(r"^ +\w+ (\S+) +count=(\d+) total=([\d.]+) (\w+)", re.M)
@@ -24,7 +24,7 @@ class Usage:
     total_us: float
 
 
-def _argument(value: vmfb.Input, path: Path) -> str:
+def _argument(value: runtime.Input, path: Path) -> str:
     if not isinstance(value, np.ndarray):
         return f"--input={value}"
     value.tofile(path)  # Raw bytes, for a .npy file cannot hold bf16.
@@ -32,7 +32,7 @@ def _argument(value: vmfb.Input, path: Path) -> str:
     return f"--input={''.join(f'{n}x' for n in value.shape)}{dtype}=@{path.name}"
 
 
-def profile(module: bytes, call: vmfb.Invocation, info: DeviceInfo) -> dict[str, Usage]:
+def profile(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
     """By dispatch. It is a first run, so it includes page faults and cold caches."""
     spec = importlib.util.find_spec("iree._runtime_libs")
     if not spec or not spec.origin:
@@ -43,7 +43,11 @@ def profile(module: bytes, call: vmfb.Invocation, info: DeviceInfo) -> dict[str,
             Path(folder, f"{i}.irpa").write_bytes(data)
         command = [
             str(Path(spec.origin).with_name("iree-run-module")),
-            *("--module=m.vmfb", f"--device={vmfb.uris(info)[0]}", f"--function={call.function}"),
+            *(
+                "--module=m.vmfb",
+                f"--device={runtime.uris(info)[0]}",
+                f"--function={call.function}",
+            ),
             *(_argument(x, Path(folder, f"{i}.bin")) for i, x in enumerate(call.values)),
             *(f"--parameters={scope}={i}.irpa" for i, scope in enumerate(call.parameters)),
             *("--output=", "--print_device_statistics=true"),

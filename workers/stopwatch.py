@@ -17,3 +17,11 @@ def elapsed_us(work: Callable[[], object]) -> float:
     cpu, after = time.thread_time_ns() - cpu, resource.getrusage(resource.RUSAGE_THREAD)
     preempted = after.ru_nivcsw > before.ru_nivcsw and after.ru_nvcsw == before.ru_nvcsw
     return (min(wall, cpu) if preempted and cpu else wall) / 1000
+
+
+def wall_us(work: Callable[[], object], calls: int) -> float:
+    """Per call, by the wall clock alone: for work that other threads or a GPU may do."""
+    start = time.perf_counter_ns()
+    for _ in range(calls):
+        work()
+    return (time.perf_counter_ns() - start) / 1000 / calls

@@ -1,6 +1,5 @@
 """One block of a benchmark: a kernel is loaded anew, checked and timed, with the device's pace."""
 
-import ctypes
 import functools
 import itertools
 import math
@@ -47,8 +46,7 @@ _ADDITION = """
 @functools.cache
 def _reference() -> tuple[object, Callable[[], None]]:
     additions = "".join(_ADDITION.replace("N", str(n)) for n in range(4))
-    engine = backend.jit(_PACE.replace("ADDITIONS", additions))
-    return engine, ctypes.CFUNCTYPE(None)(engine.get_function_address("pace"))
+    return backend.procedure(_PACE.replace("ADDITIONS", additions), "pace")
 
 
 def _pace_us() -> float:

@@ -1,20 +1,16 @@
-"""Reads a `dataflow.graph` in MLIR's generic form, with no MLIR library: none knows the dialect.
-
-Each value is a token that either arrives or does not. An op fires once its operands have arrived,
-except that `demux` passes its token to one result only, and `mux` waits for one input only.
-"""
+"""Reads a `dataflow.graph` in MLIR's generic form, with no MLIR library: none knows the dialect."""
 
 import functools
 import graphlib
 import heapq
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from tilefarm.codegen.dataflow.model import CASTS, SIZES, Access, Graph, Node
 from tilefarm.errors import InputError
 
 MAX_OPS = 5000
 MAX_LINE = 4000
-SIZES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "f16": 2, "f32": 4, "f64": 8, "ptr": 8}
 MEMORY = ("load", "store", "atomic_rmw")
 UPDATES = ["xchg", "add", "sub", "and", "nand", "or", "xor", "max", "min", "umax", "umin"]
 UPDATES += ["fadd", "fsub"]
@@ -23,14 +19,12 @@ ORDERINGS = {
     "store": ("unordered", "monotonic", "release", "seq_cst"),
     "atomic_rmw": ("monotonic", "acquire", "release", "acq_rel", "seq_cst"),
 }
-PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-DIVISIONS = ("sdiv", "udiv", "srem", "urem")
 # LLVM's name for each op of `arith`. The `llvm` dialect has the same ops under those names.
 _BINARY = {"addi": "add", "subi": "sub", "muli": "mul", "andi": "and", "ori": "or", "xori": "xor"}
 _BINARY |= {"shli": "shl", "shrui": "lshr", "shrsi": "ashr", "divsi": "sdiv", "divui": "udiv"}
 _BINARY |= {"remsi": "srem", "remui": "urem", "addf": "fadd", "subf": "fsub", "mulf": "fmul"}
 _OTHERS = {"extsi": "sext", "extui": "zext", "trunci": "trunc", "select": "select", "cmpi": "icmp"}
-BINARY, CASTS = tuple(_BINARY.values()), ("sext", "zext", "trunc")
+BINARY = tuple(_BINARY.values())
 _OPS = {f"arith.{name}": op for name, op in (_BINARY | _OTHERS).items()}
 _OPS |= {f"llvm.{op}": op for op in _OPS.values()}
 _OPS |= {"arith.index_cast": "sext", "arith.index_castui": "zext", "llvm.getelementptr": "offset"}
@@ -39,56 +33,6 @@ _OPS |= {f"dataflow.{op}": op for op in ("demux", "mux", "sync", *MEMORY)}
 _RETURN = "dataflow.graph.return"
 _OP = re.compile(r'(?:([^"=]*)= *)?"([^"]+)"\(([^)]*)\)(.*) : \(([^()]*)\) -> \(?([^()]*)\)?')
 _DYNAMIC = -(2**31)  # among an address's constant indices
-
-
-@dataclass(frozen=True)
-class Access:
-    dtype: str
-    alignment: int
-    ordering: str = ""  # empty unless it is atomic
-    scope: str = "system"
-    update: str = ""
-    volatile: bool = False
-
-
-@dataclass(frozen=True)
-class Node:
-    op: str
-    line: int
-    operands: tuple[str, ...]
-    results: tuple[str, ...]
-    access: Access | None = None
-    # A constant's value; a predicate; or an address's byte offset, and the stride of each index.
-    numbers: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class Graph:
-    name: str
-    path: str
-    inputs: tuple[str, ...]
-    nodes: tuple[Node, ...]  # each after those whose results it uses
-    returned: tuple[str, ...]
-    types: dict[str, str]  # a key of SIZES, `none`, or `memref`
-
-    @functools.cached_property
-    def arguments(self) -> list[str]:
-        """The inputs that hold data, without memories that only pointers reach."""
-        indexed = {
-            name
-            for node in self.nodes
-            for name in node.operands
-            if not node.access or self.types[node.operands[1]] != "ptr"
-        }
-        kinds = ((name, self.types[name]) for name in self.inputs)
-        return [n for n, kind in kinds if kind != "none" and (kind != "memref" or n in indexed)]
-
-    @property
-    def results(self) -> list[str]:
-        return [name for name in self.returned if self.types[name] not in ("none", "memref", "ptr")]
-
-    def error(self, node: Node, message: str) -> InputError:
-        return InputError(f"{self.path}:{node.line}: {message}")
 
 
 def _starts(text: str) -> dict[str, int]:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from tilefarm.codegen.dataflow import graph as graphs
-from tilefarm.codegen.dataflow.graph import CASTS, PREDICATES, SIZES, Access, Graph, Node
+from tilefarm.codegen.dataflow.model import CASTS, SIZES, Access, Graph, Node
+from tilefarm.codegen.expr import PREDICATES
 
 Array = np.ndarray
 OFFSET_BITS = 48

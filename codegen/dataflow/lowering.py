@@ -9,7 +9,8 @@ import struct
 import numpy as np
 
 from tilefarm.codegen.dataflow import graph as graphs
-from tilefarm.codegen.dataflow.graph import CASTS, DIVISIONS, PREDICATES, SIZES, Access, Graph, Node
+from tilefarm.codegen.dataflow.model import CASTS, DIVISIONS, SIZES, Access, Graph, Node
+from tilefarm.codegen.expr import PREDICATES
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm.amdgpu import AmdgpuBuilder
 from tilefarm.codegen.llvm.gpu import GpuBuilder

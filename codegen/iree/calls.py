@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Program, Site
-from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 
 

@@ -4,11 +4,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.iree import readback, steering
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import amdgpu, nvptx
 from tilefarm.codegen.program import Site
-from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 
 

@@ -21,8 +21,8 @@ _SAME_TYPE = {
 }
 _CASTS = {"extsi", "extui", "trunci", "extf", "truncf", "bitcast"}
 _CASTS |= {"sitofp", "uitofp", "fptosi", "fptoui"}
-_PREDICATES = {
-    "cmpi": ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"],
+_PREDICATES: dict[str, Sequence[str]] = {
+    "cmpi": expr.PREDICATES,
     "cmpf": [
         *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
         *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),

@@ -14,8 +14,9 @@ from fractions import Fraction
 from functools import cached_property
 
 from tilefarm.codegen.dispatch import Launch
+from tilefarm.codegen.domain import Choices, Config
 from tilefarm.codegen.program import Choice, Site
-from tilefarm.codegen.space import Choices, Config, Family, Guess
+from tilefarm.codegen.space import Family, Guess
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE
 
 NAME = "iree"

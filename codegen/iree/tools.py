@@ -3,12 +3,13 @@
 import codecs
 import importlib.metadata
 import importlib.util
+import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilefarm.codegen.kernel import CompileError
+from tilefarm.codegen.kernel import CompileError, essence
 from tilefarm.codegen.targets import Target
 from tilefarm.errors import TilefarmError
 
@@ -74,8 +75,7 @@ def iree_compile(source: bytes, flags: Sequence[str], name: str = "<stdin>") -> 
         raise CompileError(f"iree-compile took more than {COMPILE_SECONDS} s") from None
     log = done.stderr.decode(errors="replace")
     if done.returncode:
-        lines = log.replace("<stdin>", name).splitlines()
-        first = next((i for i, line in enumerate(lines) if "error" in line), 0)
-        said = "\n".join(line[:300] for line in lines[first : first + MESSAGE_LINES]).strip()
+        lines = essence(re.sub(r"(.{300}).*", r"\1", log.replace("<stdin>", name))).splitlines()
+        said = "\n".join(lines[:MESSAGE_LINES])
         raise CompileError(said or f"iree-compile ended with status {done.returncode}")
     return Output(done.stdout, log)

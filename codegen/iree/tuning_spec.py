@@ -4,11 +4,11 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.iree.steering import Steering, family_of
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.codegen.program import Program, Site
-from tilefarm.codegen.space import Config
 
 _MATCHER = """\
   transform.named_sequence @match_{i}(%op: !transform.any_op {{transform.readonly}})

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
-from llvmlite import ir
 
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.iree.tools import tool
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import I1, I32, VOID, Value, literal, raw
-from tilefarm.codegen.space import Choices
 from tilefarm.codegen.targets import Target
 
 CODE_OBJECT_VERSION = 500  # LLVM's default, 600, needs ROCm 6.3 or later.
@@ -54,6 +53,15 @@ def link(code: bytes) -> bytes:
         return Path(folder, "k.hsaco").read_bytes()
 
 
+def assemble(text: str, target: Target, level: int = 2) -> tuple[bytes, str, str]:
+    """As `backend.emit`, with an HSACO in place of the object."""
+    if "amdhsa_code_object_version" not in text:
+        flag = f'!{{i32 1, !"amdhsa_code_object_version", i32 {CODE_OBJECT_VERSION}}}'
+        text += f"\n!llvm.module.flags = !{{!2000000000}}\n!2000000000 = {flag}"
+    code, optimised, asm = backend.emit(text, backend.machine_for(target), level)
+    return link(code), optimised, asm
+
+
 class AmdgpuBuilder(GpuBuilder):
     thread_intrinsic = "llvm.amdgcn.workitem.id.x"
     group_intrinsic = "llvm.amdgcn.workgroup.id.x"
@@ -88,14 +96,6 @@ class AmdgpuBuilder(GpuBuilder):
             self.function.attributes.add(f'"amdgpu-waves-per-eu"="{least}"')
         for argument in self.function.args if self.config.get("preload") else ():
             argument.add_attribute("inreg")  # The hardware puts as many as fit into registers.
-        name = ir.MetaDataString(self.module, "amdhsa_code_object_version")
-        flag = [literal(I32, 1), name, literal(I32, CODE_OBJECT_VERSION)]
-        self.module.add_named_metadata("llvm.module.flags", flag)
-        machine = backend.machine_for(self.target)
-        module = backend.optimise(self.finish(), machine)
-        text = str(module)
-        code, asm = machine.emit_object(module.clone()), machine.emit_assembly(module)
-        resources = resources_of(code)
-        return Kernel(
-            "native", self.symbol, self.geometry, link(code), text, asm, resources=resources
-        )
+        binary, text, asm = assemble(self.finish(), self.target)
+        resources = resources_of(binary)
+        return Kernel("native", self.symbol, self.geometry, binary, text, asm, resources=resources)

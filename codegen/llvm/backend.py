@@ -1,6 +1,8 @@
 """LLVM's optimiser and code generators. Run them in a process that may die: LLVM aborts."""
 
+import ctypes
 import functools
+from collections.abc import Callable
 
 import llvmlite.binding as llvm
 
@@ -45,6 +47,13 @@ def optimise(text: str, target: llvm.TargetMachine, level: int = 2) -> llvm.Modu
     return module
 
 
+def emit(text: str, target: llvm.TargetMachine, level: int = 2) -> tuple[bytes, str, str]:
+    """The object file, the optimised IR that it is made from, and its assembly."""
+    module = optimise(text, target, level)
+    optimised = str(module)  # A back end changes the module that it is given.
+    return target.emit_object(module.clone()), optimised, target.emit_assembly(module)
+
+
 def jit(text: str = "", objects: tuple[bytes, ...] = (), level: int = 2) -> llvm.ExecutionEngine:
     """Load IR and object files into this process. The code lives as long as the result."""
     host = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
@@ -58,3 +67,11 @@ def jit(text: str = "", objects: tuple[bytes, ...] = (), level: int = 2) -> llvm
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
+
+
+def procedure(
+    text: str, name: str, *types: type, objects: tuple[bytes, ...] = ()
+) -> tuple[object, Callable[..., None]]:
+    """A function with no result, as `jit` loads it, after the engine that must outlive it."""
+    engine = jit(text, objects)
+    return engine, ctypes.CFUNCTYPE(None, *types)(engine.get_function_address(name))

@@ -79,10 +79,7 @@ class CpuBuilder(Builder):
             self.code.fence("seq_cst")  # Another core may read the output next.
         # IREE links no C library, so LLVM must not turn a loop into a call of memset or memcpy.
         self.function.attributes.add('"no-builtins"')
-        machine = backend.machine_for(self.target)
-        module = backend.optimise(self.finish(), machine)
-        text = str(module)
-        binary, asm = machine.emit_object(module.clone()), machine.emit_assembly(module)
+        binary, text, asm = backend.emit(self.finish(), backend.machine_for(self.target))
         spills = sum(map(int, re.findall(r"(\d+)-byte (?:Folded )?Spill", asm)))
         resources = {"shared_bytes": self.scratch_bytes, "spill_bytes": spills}
         return Kernel("native", self.symbol, self.geometry, binary, text, asm, resources=resources)

@@ -2,11 +2,11 @@
 
 import re
 
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import I32, VOID, Index, Value, literal, raw
-from tilefarm.codegen.space import Choices
 from tilefarm.codegen.targets import STATIC_SHARED_BYTES, Target
 
 

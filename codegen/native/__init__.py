@@ -5,6 +5,7 @@ from typing import Any
 
 from tilefarm.codegen import codec
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import nvptx
 from tilefarm.codegen.llvm.builder import Builder
@@ -19,7 +20,7 @@ from tilefarm.codegen.native.gpu_matrix import GpuMatrix, matrix_type
 from tilefarm.codegen.native.gpu_reduce import GpuReduce
 from tilefarm.codegen.native.gpu_transpose import GpuTranspose
 from tilefarm.codegen.native.template import Template
-from tilefarm.codegen.space import Config, Setting, Space
+from tilefarm.codegen.space import Space
 from tilefarm.codegen.targets import Target
 
 

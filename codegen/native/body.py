@@ -9,11 +9,11 @@ from functools import partial
 
 from tilefarm.codegen import dtypes, indexing
 from tilefarm.codegen.dispatch import Dispatch, Store
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.builder import Builder
 from tilefarm.codegen.llvm.values import I8, Index, Int, Value, literal, raw, shaped
 from tilefarm.codegen.native import functions, scalar
-from tilefarm.codegen.space import Choices
 
 _DIVISIONS = ("divsi", "remsi", "divui", "remui")
 

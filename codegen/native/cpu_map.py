@@ -5,22 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.cpu import CpuBuilder
 from tilefarm.codegen.llvm.values import Index
 from tilefarm.codegen.native import structure
 from tilefarm.codegen.native.body import Body, Lanes, division_choices
-from tilefarm.codegen.native.template import (
-    Template,
-    Tiles,
-    is_power_of_two,
-    origins,
-    powers,
-    span,
-    untiled,
-    walk,
-)
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.native.template import Template, is_power_of_two, powers
+from tilefarm.codegen.native.tiling import Tiles, origins, span, untiled, walk
+from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
 

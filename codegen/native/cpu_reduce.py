@@ -4,22 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.cpu import CpuBuilder
 from tilefarm.codegen.llvm.values import Index
 from tilefarm.codegen.native import structure
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.rowwise import Row, RowWriter, keepable
-from tilefarm.codegen.native.template import (
-    Template,
-    Tiles,
-    is_power_of_two,
-    origins,
-    powers,
-    span,
-    untiled,
-)
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.native.template import Template, is_power_of_two, powers
+from tilefarm.codegen.native.tiling import Tiles, origins, span, untiled
+from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
 
@@ -53,9 +47,6 @@ class CpuReduce(Template[Settings]):
         }
         return {**choices, "keep": (False, True)} if self.kept else choices
 
-    def _outputs(self, s: Settings) -> int:
-        return s.vector_width if self.shape.across else 1
-
     def _pitch(self, s: Settings) -> int:
         """Room for one row's kept term, in whole vectors."""
         if not s.keep or self.shape.column is None:
@@ -71,7 +62,7 @@ class CpuReduce(Template[Settings]):
         )
 
     def tiles(self, s: Settings) -> Tiles:
-        tile_n = s.steps * s.register_n * self._outputs(s)
+        tile_n = s.steps * s.register_n * self.shape.outputs(s.vector_width)
         return {**untiled(self.shape.outer), self.shape.n: tile_n, self.shape.m: s.register_m}
 
     def legal(self, s: Settings) -> bool:
@@ -88,7 +79,8 @@ class CpuReduce(Template[Settings]):
         return (
             min(length / 2, self.native_width // 2) <= s.vector_width < max(2 * length, 3)
             and s.register_m <= extent(self.shape.m)
-            and s.steps * s.register_n * self._outputs(s) < max(4 * extent(self.shape.n), 3)
+            and s.steps * s.register_n * self.shape.outputs(s.vector_width)
+            < max(4 * extent(self.shape.n), 3)
             and s.register_n <= extent(self.shape.n)
         )
 
@@ -102,7 +94,8 @@ class CpuReduce(Template[Settings]):
         ]
 
     def emit(self, b: CpuBuilder, s: Settings) -> None:
-        body, m, n, outputs = Body(b, self.dispatch), self.shape.m, self.shape.n, self._outputs(s)
+        body, m, n = Body(b, self.dispatch), self.shape.m, self.shape.n
+        outputs = self.shape.outputs(s.vector_width)
         tiles = self.tiles(s)
         origin = origins(body, tiles)
         writer = RowWriter(body, self.shape, s.vector_width, s.unroll)

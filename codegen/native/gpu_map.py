@@ -6,20 +6,15 @@ from dataclasses import dataclass
 
 from tilefarm.codegen import expr
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, ceil_div, least
 from tilefarm.codegen.native.body import Body, Lanes, Point, division_choices
 from tilefarm.codegen.native.structure import divides
-from tilefarm.codegen.native.template import (
-    Template,
-    Tiles,
-    is_power_of_two,
-    lanes_at,
-    powers,
-    split,
-)
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.native.template import Template, is_power_of_two, powers
+from tilefarm.codegen.native.tiling import Tiles, lanes_at, split
+from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import MAX_WORKGROUP_COUNT, Target
 
 

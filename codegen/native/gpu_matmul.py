@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilefarm.codegen.dispatch import Launch
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.domain import Choices
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, bytes_of, literal
 from tilefarm.codegen.native import scalar
 from tilefarm.codegen.native.pipeline import StagedSettings, StagedTemplate
 from tilefarm.codegen.native.template import is_power_of_two
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.space import Guess
 
 RUN = 4  # Elements per read of shared memory: 16 bytes of f32.
 

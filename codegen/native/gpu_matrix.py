@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm import matrix
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.matrix import TILE
 from tilefarm.codegen.llvm.values import Index, Value
 from tilefarm.codegen.native.pipeline import StagedSettings, StagedTemplate
 from tilefarm.codegen.native.stage import Stage
 from tilefarm.codegen.native.structure import Contraction
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import bytes_of
@@ -15,15 +16,9 @@ from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.rowwise import Row, RowWriter
 from tilefarm.codegen.native.team import Team, shared_slots, strategies
-from tilefarm.codegen.native.template import (
-    Template,
-    Tiles,
-    is_power_of_two,
-    origins,
-    powers,
-    untiled,
-)
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.native.template import Template, is_power_of_two, powers
+from tilefarm.codegen.native.tiling import Tiles, origins, untiled
+from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
 
@@ -62,12 +57,8 @@ class GpuReduce(Template[Settings]):
             "unroll": (1, 2, 4, 8),
         }
 
-    def _outputs(self, s: Settings) -> int:
-        """How many steps of `n` one team takes."""
-        return s.vector_width if self.shape.across else 1
-
     def tiles(self, s: Settings) -> Tiles:
-        tile_n = s.workgroup_size // s.team * self._outputs(s)
+        tile_n = s.workgroup_size // s.team * self.shape.outputs(s.vector_width)
         # Workgroups that read the same weights run next to each other, and meet in the cache.
         return {**untiled(self.shape.outer), self.shape.n: tile_n, self.shape.m: s.tile_m}
 
@@ -75,7 +66,9 @@ class GpuReduce(Template[Settings]):
         target = self.target
         sizes = [bytes_of(scalar.register_type(r.dtype)) for r in self.dispatch.reductions]
         slots = shared_slots(s.reduction, s.workgroup_size, s.lanes, s.subgroups)
-        shared = slots * s.tile_m * self._outputs(s) * sum(sizes) + 16 * len(sizes)
+        shared = slots * s.tile_m * self.shape.outputs(s.vector_width) * sum(sizes) + 16 * len(
+            sizes
+        )
         registers = s.tile_m * s.vector_width * max(sizes) // 4 + 32
         return (
             all(map(is_power_of_two, (s.vector_width, s.lanes)))
@@ -83,7 +76,7 @@ class GpuReduce(Template[Settings]):
             and s.lanes <= target.subgroup_size
             and s.workgroup_size // target.subgroup_size % s.subgroups == 0
             and s.reduction in strategies(target)
-            and structure.divides(self._outputs(s), self.shape.n)
+            and structure.divides(self.shape.outputs(s.vector_width), self.shape.n)
             and shared <= target.shared_bytes
             and registers <= target.thread_registers(s.workgroup_size)
         )
@@ -126,7 +119,8 @@ class GpuReduce(Template[Settings]):
         ]
 
     def emit(self, b: GpuBuilder, s: Settings) -> None:
-        body, m, n, outputs = Body(b, self.dispatch), self.shape.m, self.shape.n, self._outputs(s)
+        body, m, n = Body(b, self.dispatch), self.shape.m, self.shape.n
+        outputs = self.shape.outputs(s.vector_width)
         team = Team(b, s.reduction, s.lanes, s.subgroups, adjacent=not self.shape.across)
         tiles = self.tiles(s)
         first = Row(origins(body, tiles)).moved(body, n, team.number * outputs, tiles[n], outputs)

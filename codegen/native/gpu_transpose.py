@@ -7,15 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, Value, bytes_of
 from tilefarm.codegen.native import scalar
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.structure import Plane
-from tilefarm.codegen.native.template import Template, Tiles, origins, powers, span, untiled
-from tilefarm.codegen.space import Choices, Guess
+from tilefarm.codegen.native.template import Template, powers
+from tilefarm.codegen.native.tiling import Tiles, origins, span, untiled
+from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
 

@@ -8,7 +8,7 @@ from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
 from tilefarm.codegen.expr import Expr, const
 from tilefarm.codegen.kernel import Geometry, Kernel
 from tilefarm.codegen.llvm import matrix
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.lowerings import BUILDERS
 from tilefarm.codegen.llvm.values import F32, I16, Index, literal, raw, shaped

@@ -7,8 +7,9 @@ from functools import partial
 from typing import TypeVar
 
 from tilefarm.codegen.dispatch import Dispatch
+from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr, nodes
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.nvptx import NvptxBuilder
 from tilefarm.codegen.llvm.values import Index, bytes_of, least
@@ -16,16 +17,8 @@ from tilefarm.codegen.native import scalar
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.stage import ARRANGEMENTS, Layout, Stage
 from tilefarm.codegen.native.structure import Contraction, divides
-from tilefarm.codegen.native.template import (
-    Template,
-    Tiles,
-    grouped_origins,
-    is_power_of_two,
-    lanes_at,
-    powers,
-    untiled,
-)
-from tilefarm.codegen.space import Choices
+from tilefarm.codegen.native.template import Template, is_power_of_two, powers
+from tilefarm.codegen.native.tiling import Tiles, grouped_origins, lanes_at, untiled
 from tilefarm.codegen.targets import Target
 
 Multiply = Callable[[Values], Values]

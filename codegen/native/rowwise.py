@@ -10,12 +10,12 @@ from functools import partial
 from tilefarm.codegen import expr
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.values import Condition, Flag, Index, Value, bytes_of, least, shaped
 from tilefarm.codegen.native import functions, scalar
 from tilefarm.codegen.native.body import Body, Lanes, Point
 from tilefarm.codegen.native.structure import Rows, divides
-from tilefarm.codegen.native.template import lanes_at
+from tilefarm.codegen.native.tiling import lanes_at
 
 
 @dataclass

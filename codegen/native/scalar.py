@@ -6,7 +6,8 @@ f16 and bf16 values are held as f32 and rounded after each op, which gives the n
 import math
 
 from tilefarm.codegen import dtypes
-from tilefarm.codegen.llvm.builder import Builder, Values
+from tilefarm.codegen.llvm.builder import Builder
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.values import (
     F16,
     F32,

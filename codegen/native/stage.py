@@ -8,7 +8,7 @@ from functools import partial
 from tilefarm.codegen import dtypes, indexing
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.nvptx import NvptxBuilder
 from tilefarm.codegen.llvm.values import (
     I16,

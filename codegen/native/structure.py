@@ -66,6 +66,10 @@ class Rows:
     column: Expr | None
     across: bool
 
+    def outputs(self, width: int) -> int:
+        """How many steps of `n` a vector of this width serves."""
+        return width if self.across else 1
+
 
 def rows(dispatch: Dispatch) -> Rows:
     used = frozenset().union(*(reduction.loops for reduction in dispatch.reductions))

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tilefarm.codegen.llvm.builder import Values
+from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import (
     I1,

@@ -1,26 +1,29 @@
-"""What the templates share: their contract, and the cutting of loops into workgroups."""
+"""The contract of a template, and what follows from it: limits, features and the launch."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 from tilefarm.codegen import dtypes, expr
 from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.domain import Choices, Config
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.kernel import Geometry
-from tilefarm.codegen.llvm.builder import Builder, Values
 from tilefarm.codegen.llvm.lowerings import BUILDERS
-from tilefarm.codegen.llvm.values import Index, ceil_div, least
-from tilefarm.codegen.native.body import Body, Lanes
-from tilefarm.codegen.native.structure import divides
-from tilefarm.codegen.space import Choices, Config, Family
+from tilefarm.codegen.native.tiling import Tiles
+from tilefarm.codegen.native.tiling import grouped_origins as grouped_origins
+from tilefarm.codegen.native.tiling import lanes_at as lanes_at
+from tilefarm.codegen.native.tiling import origins as origins
+from tilefarm.codegen.native.tiling import span as span
+from tilefarm.codegen.native.tiling import split as split
+from tilefarm.codegen.native.tiling import untiled as untiled
+from tilefarm.codegen.native.tiling import walk as walk
+from tilefarm.codegen.space import Family
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE, Target
 
 Settings = TypeVar("Settings")
-# The steps of each loop that one workgroup takes. The last loop changes fastest between groups.
-Tiles = Mapping[Expr, int]
 
 # Below this many points, a CPU workgroup costs more to hand to a thread than it saves.
 SMALLEST_SHARE = 1 << 18
@@ -43,10 +46,6 @@ def _work(dispatch: Dispatch, launch: Launch) -> int:
     """The points of the largest loop nest."""
     nests = [dispatch.loops, *(r.loops | {r.args[0]} for r in dispatch.reductions)]
     return max(math.prod(_extent(launch, loop) for loop in nest) for nest in nests)
-
-
-def untiled(loops: Iterable[Expr]) -> dict[Expr, int]:
-    return dict.fromkeys(loops, 1)
 
 
 class Template(Family, Generic[Settings]):
@@ -127,68 +126,3 @@ class Template(Family, Generic[Settings]):
         """The most bytes per element among `nodes`, or among all buffers."""
         among = self.dispatch.buffers if nodes is None else nodes
         return max((dtypes.size_of(each.dtype) for each in among), default=4)
-
-
-def split(flat: Index, extents: Sequence[Index]) -> list[Index]:
-    """The row-major coordinates of `flat`."""
-    coordinates: list[Index] = []
-    for position in reversed(range(len(extents))):
-        if all(extent == 1 for extent in extents[: position + 1]):
-            coordinates.append(0)
-        elif all(extent == 1 for extent in extents[:position]):
-            coordinates.append(flat)
-        else:
-            coordinates.append(flat % extents[position])
-            flat = flat // extents[position]
-    return coordinates[::-1]
-
-
-def origins(body: Body, tiles: Tiles) -> dict[Expr, Index]:
-    """Where this workgroup's tile starts in each loop."""
-    counts = [ceil_div(body.extent(loop), tile) for loop, tile in tiles.items()]
-    positions = split(body.b.group(), counts)
-    return {loop: at * tile for (loop, tile), at in zip(tiles.items(), positions, strict=True)}
-
-
-def grouped_origins(body: Body, tiles: Tiles, group: int) -> dict[Expr, Index]:
-    """As `origins`, but the last two loops are covered in bands of `group` tiles, each down and
-    then across. Workgroups that run at the same time then share more of both operands."""
-    origin, (m, n) = origins(body, tiles), list(tiles)[-2:]
-    if group == 1:
-        return origin
-    rows, columns = (ceil_div(body.extent(loop), tiles[loop]) for loop in (m, n))
-    row, column = origin[m] // tiles[m], origin[n] // tiles[n]
-    top = row // group * group
-    within, height = (row - top) * columns + column, least(group, rows - top)
-    return {**origin, m: (top + within % height) * tiles[m], n: within // height * tiles[n]}
-
-
-def span(body: Body, loop: Expr, start: Index, tile: int) -> Index:
-    """How many of the `tile` steps from `start`, a multiple of `tile`, are inside the loop."""
-    extent = body.extent(loop)
-    if isinstance(extent, int) and extent <= tile:
-        return extent
-    return tile if divides(tile, loop) else least(tile, extent - start)
-
-
-def lanes_at(body: Body, loop: Expr, start: Index, width: int) -> Lanes:
-    """The vector from `start`, which is inside the loop, cut short at the loop's end."""
-    return Lanes(loop, width, None if divides(width, loop) else span(body, loop, start, width))
-
-
-def walk(
-    b: Builder, loop: Expr, length: Index, width: int, visit: Callable[[Index, Lanes], Any]
-) -> None:
-    """One thread visits `length` steps of `loop`: whole vectors, then what is left over.
-
-    The steps start at a multiple of `width`, and end at one or at the loop's end.
-    """
-    whole = length // width * width
-    b.each(0, whole, width, lambda i: visit(i, Lanes(loop, width)))
-    if not divides(width, loop):
-
-        def rest() -> Values:
-            visit(whole, Lanes(loop, width, length - whole))
-            return []
-
-        b.when(whole < length, rest)

@@ -8,10 +8,10 @@ import re
 from pathlib import PurePath
 from types import ModuleType
 
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.source.formula import Names
 from tilefarm.codegen.source.recipe import File, Recipe, Unit
-from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import Target
 
 NAME = "source"

@@ -63,8 +63,4 @@ def build(unit: Unit) -> Kernel:
     taken = [each for each in listed if not each[".value_kind"].startswith("hidden")]
     kinds = {"global_buffer": "pointer"}
     unit.check_signature([(each[".size"], kinds.get(each[".value_kind"])) for each in taken])
-    resources = amdgpu.resources_of(code, symbol)
-    resources["shared_bytes"] += unit.shared_bytes
-    return Kernel(
-        "source", symbol, unit.geometry, code, "", NO_ASSEMBLY, b"", unit.shared_bytes, resources
-    )
+    return unit.gpu_kernel(symbol, amdgpu.resources_of(code, symbol), code, "", NO_ASSEMBLY)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilefarm.codegen.source.recipe import File
-from tilefarm.errors import InputError
+from tilefarm.errors import InputError, unreadable
 
 MAX_BYTES = 16 << 20
 MAX_FILES = 2000
@@ -18,7 +18,7 @@ def read(path: Path, room: int = MAX_BYTES) -> bytes:
         with path.open("rb") as file:
             data = file.read(room + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise unreadable(path, error) from None
     if len(data) > room:
         raise InputError(f"{path}: a kernel's files may have at most {MAX_BYTES >> 20} MiB in all")
     return data

@@ -7,18 +7,16 @@ import re
 import llvmlite.binding as llvm
 
 from tilefarm.codegen.kernel import CompileError, Kernel
-from tilefarm.codegen.llvm import amdgpu, backend
+from tilefarm.codegen.llvm import amdgpu, backend, spelling
 from tilefarm.codegen.source import ptx, repairs
 from tilefarm.codegen.source.recipe import ENTRY, Recipe, Unit
 
-PRELOAD = (
-    "preload"  # A parameter of this name adds or removes `inreg` on an AMD kernel's arguments.
-)
+# A parameter of this name adds or removes `inreg` on an AMD kernel's arguments.
+PRELOAD = "preload"
 _HEADER = re.compile(
     r'(?m)^[ \t]*define ([^@\n]*)@("[^"\n]+"|[-\w$.]+)\s*'
     r"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)([^{]*)\{"
 )
-_FLOATS = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
 
 
 def version(recipe: Recipe) -> str:
@@ -41,6 +39,12 @@ def kernels(text: str) -> list[str]:
     found = _headers(repairs.code(text))
     marked = [name for name, header in found.items() if "_kernel" in header[1]]
     return marked or [name for name in found if not re.search("internal|private", found[name][1])]
+
+
+def parameters(text: str) -> dict[str, str]:
+    """The list of each kernel's parameters, as it is written."""
+    found = _headers(repairs.code(text))
+    return {name: found[name][3] for name in kernels(text)}
 
 
 def preloads(text: str) -> bool:
@@ -75,21 +79,21 @@ def repair(unit: Unit, text: str | None = None) -> list[str]:
     return done + (repairs.spell_atomics(text)[1] if unit.target.kind == "cuda" else [])
 
 
+def _parameter(kind: str) -> tuple[int, str]:
+    if kind.startswith("ptr"):
+        return 8, "pointer"
+    if kind in spelling.FLOATS or re.fullmatch(r"i\d+", kind):
+        return spelling.size_of(kind), "float" if kind in spelling.FLOATS else "integer"
+    return 0, kind
+
+
 def _signature(unit: Unit, module: llvm.ModuleRef) -> list[str]:
     """The types of the kernel's parameters, once they are found to match the sweep's."""
     defined = {f.name: f for f in module.functions if not f.is_declaration}
     if unit.name not in defined:
         raise CompileError(f"no kernel is called {unit.name}; there are: {', '.join(defined)}")
     types = [str(argument.type) for argument in defined[unit.name].arguments]
-    found: list[tuple[int, str | None]] = []
-    for kind in types:
-        if kind.startswith("ptr"):
-            found.append((8, "pointer"))
-        elif re.fullmatch(r"i\d+", kind):
-            found.append((-(-int(kind[1:]) // 8), "integer"))
-        else:
-            found.append((_FLOATS.get(kind, 0), "float" if kind in _FLOATS else kind))
-    unit.check_signature(found)
+    unit.check_signature([_parameter(kind) for kind in types])
     return types
 
 
@@ -97,11 +101,11 @@ def _fitted(unit: Unit, text: str) -> str:
     """The kernel's header, with the launch's bounds and the choice of preloading."""
     if not (header := _headers(text).get(unit.name)):
         return text
-    parameters, rest, threads = header[3], header[4], math.prod(unit.size)
+    taken, rest, threads = header[3], header[4], math.prod(unit.size)
     if unit.target.kind == "hip" and PRELOAD in unit.config:
-        parameters = re.sub(r" inreg\b", "", parameters)
+        taken = re.sub(r" inreg\b", "", taken)
         if unit.config[PRELOAD]:
-            parameters = re.sub(r" (?=%\S+\s*(?:,|$))", " inreg ", parameters)
+            taken = re.sub(r" (?=%\S+\s*(?:,|$))", " inreg ", taken)
     if unit.recipe.workgroup_size:
         if len(kernels(text)) == 1:
             for axis, bound in _thread_bounds(repairs.code(text)).items():
@@ -112,16 +116,12 @@ def _fitted(unit: Unit, text: str) -> str:
             start = re.match(r"\s*(?:(?:local_)?unnamed_addr)?\s*(?:addrspace\(\d+\))?", rest)
             at = start.end() if start else 0
             rest = f'{rest[:at]} {bound_by[unit.target.kind]}{threads}" {rest[at:]}'
-    return f"{text[: header.start(3)]}{parameters}){rest}{text[header.end(4) :]}"
+    return f"{text[: header.start(3)]}{taken}){rest}{text[header.end(4) :]}"
 
 
 def _caller(name: str, result: str, types: list[str]) -> str:
     """As in C, a volatile pointer keeps the calls from being merged."""
-    loads = "".join(
-        f"%p{i} = getelementptr i64, ptr %words, i64 {i}\n%a{i} = load {kind}, ptr %p{i}\n"
-        for i, kind in enumerate(types)
-    )
-    arguments = ", ".join(f"{kind} %a{i}" for i, kind in enumerate(types))
+    loads, arguments = spelling.from_words("%words", types)
     return f"""
 define void @{ENTRY}(ptr %words, i64 %calls) {{
 start:
@@ -158,25 +158,17 @@ def build(unit: Unit, text: str | None = None) -> Kernel:
     types, level = _signature(unit, parsed), _level(unit)
     if not target.is_gpu:
         result = str(parsed.get_function(unit.name).global_value_type).rpartition(" (")[0]
-        module = backend.optimise(text + _caller(unit.name, result, types), machine, level)
-        code = machine.emit_object(module.clone()), str(module), machine.emit_assembly(module)
+        code = backend.emit(text + _caller(unit.name, result, types), machine, level)
         return Kernel("source", ENTRY, unit.geometry, *code)
     text = _fitted(unit, text)
     if target.kind == "cuda":
         module = backend.optimise(text, machine, level)
         spelt = backend.parse(repairs.spell_atomics(str(module))[0], machine)
         return ptx.kernel(unit, machine.emit_assembly(spelt), str(module))
-    if "amdhsa_code_object_version" not in text:
-        flag = f'!{{i32 1, !"amdhsa_code_object_version", i32 {amdgpu.CODE_OBJECT_VERSION}}}'
-        text += f"\n!llvm.module.flags = !{{!2000000000}}\n!2000000000 = {flag}"
-    module = backend.optimise(text, machine, level)
-    optimised = str(module)
-    binary, asm = machine.emit_object(module.clone()), machine.emit_assembly(module)
+    binary, optimised, asm = amdgpu.assemble(text, target, level)
     resources = amdgpu.resources_of(binary, unit.name)
-    resources["shared_bytes"] += unit.shared_bytes
     resources["scalar_registers"] = amdgpu.metadata(binary, unit.name)[".sgpr_count"]
     descriptor = asm.partition(f".amdhsa_kernel {unit.name}\n")[2]
     if preloaded := re.search(r"kernarg_preload_length (\d+)", descriptor):
         resources["preload_length"] = int(preloaded[1])
-    linked = (amdgpu.link(binary), optimised, asm, b"")
-    return Kernel("source", unit.name, unit.geometry, *linked, unit.shared_bytes, resources)
+    return unit.gpu_kernel(unit.name, resources, binary, optimised, asm)

@@ -63,7 +63,4 @@ def build(unit: Unit) -> Kernel:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
     ptx.check(unit, asm.decode(), symbol)
-    code = (asm, "", asm.decode(), cubin)
-    resources = nvptx.resources_of(log, symbol)
-    resources["shared_bytes"] += unit.shared_bytes
-    return Kernel("source", symbol, unit.geometry, *code, unit.shared_bytes, resources)
+    return unit.gpu_kernel(symbol, nvptx.resources_of(log, symbol), asm, "", asm.decode(), cubin)

@@ -27,6 +27,11 @@ def kernels(text: str) -> list[str]:
     return list(_entries(text))
 
 
+def parameters(text: str) -> dict[str, str]:
+    """The list of each kernel's parameters, as it is written."""
+    return {name: taken for name, (taken, _) in _entries(text).items()}
+
+
 def declared_size(text: str, name: str) -> tuple[int, ...]:
     found = re.search(r"\.(?:max|req)ntid\s+([\d, \t]+)", _entries(text).get(name, ("", ""))[1])
     return tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
@@ -55,9 +60,9 @@ def check(unit: Unit, text: str, symbol: str) -> None:
     """Hold the sweep's arguments and workgroup size against what the kernel declares."""
     if symbol not in (entries := _entries(text)):
         raise CompileError(f"no kernel is called {symbol}; there are: {', '.join(entries)}")
-    parameters, directives = entries[symbol]
+    taken, directives = entries[symbol]
     found = []
-    for match in filter(None, map(_PARAMETER.search, parameters.split(","))):
+    for match in filter(None, map(_PARAMETER.search, taken.split(","))):
         letter, bits, rest, count = match.groups()
         kind = "float" if letter == "f" else "pointer" if ".ptr" in rest else None
         kind = "integer" if letter in "us" and int(bits) < 64 else kind
@@ -73,9 +78,7 @@ def check(unit: Unit, text: str, symbol: str) -> None:
 def kernel(unit: Unit, text: str, llvm: str = "") -> Kernel:
     cubin, resources = nvptx.assemble(text.encode(), unit.target.chip, unit.name)
     check(unit, text, unit.name)
-    resources["shared_bytes"] += unit.shared_bytes
-    code = (text.encode(), llvm, text, cubin)
-    return Kernel("source", unit.name, unit.geometry, *code, unit.shared_bytes, resources)
+    return unit.gpu_kernel(unit.name, resources, text.encode(), llvm, text, cubin)
 
 
 def build(unit: Unit) -> Kernel:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilefarm.codegen import dtypes
+from tilefarm.codegen.domain import Config
 from tilefarm.codegen.expr import const
-from tilefarm.codegen.kernel import CompileError, Geometry
+from tilefarm.codegen.kernel import CompileError, Geometry, Kernel, essence
 from tilefarm.codegen.source import formula
 from tilefarm.codegen.source.formula import Names
-from tilefarm.codegen.space import Config
 from tilefarm.codegen.targets import MAX_WORKGROUP_COUNT, MAX_WORKGROUP_SIZE, Target
 from tilefarm.errors import InputError
 
 ENTRY = "tilefarm_entry"  # On a CPU: takes the arguments as 64-bit words, and a number of calls.
-MESSAGE_CHARACTERS = 2000
 TEMPLATED = ("llvm", "ptx")  # These have no preprocessor, so `${...}` is filled in their text.
 
 
@@ -121,6 +119,20 @@ class Unit:
             except CompileError as error:
                 raise CompileError(essence(str(error).replace(f"{root}/", ""))) from None
 
+    def gpu_kernel(
+        self,
+        symbol: str,
+        resources: dict[str, int],
+        binary: bytes,
+        llvm: str,
+        asm: str,
+        cubin: bytes = b"",
+    ) -> Kernel:
+        """`resources` are the compiler's, which knows nothing of the launch's shared memory."""
+        used = resources | {"shared_bytes": resources["shared_bytes"] + self.shared_bytes}
+        code = (binary, llvm, asm, cubin)
+        return Kernel("source", symbol, self.geometry, *code, self.shared_bytes, used)
+
     def check_signature(self, found: Sequence[tuple[int, str | None]]) -> None:
         """`found` has the bytes of each parameter, and its `Parameter.kind` where that is known."""
         if (given := self.recipe.parameters) is None:
@@ -143,9 +155,3 @@ def launchable(size: Sequence[int], shared_bytes: int, target: Target) -> bool:
     # The newest NVIDIA chips have more shared memory than `Target` says. Their driver decides.
     fits = math.prod(size) <= MAX_WORKGROUP_SIZE and 0 <= shared_bytes <= 256 << 10
     return min(size) >= 1 and (fits or not target.is_gpu)
-
-
-def essence(log: str) -> str:
-    """A compiler's log from the line of its first error."""
-    first = re.search(r"^.*\b(error|undefined)\b", log, re.M)
-    return log[first.start() if first else 0 :].strip("\0\n ")[:MESSAGE_CHARACTERS]

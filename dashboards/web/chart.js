@@ -10,6 +10,7 @@ const SERIES = [BLUE, AMBER, "#188a5b", "#8b4fd1", "#0f9bb3", RED, "#7a8699", "#
 const FAST_TO_SLOW = ["#123f94", "#2f73e0", "#7fabf0", "#c3d7f7", "#edf2fa"];
 const FONT = getComputedStyle(document.body).fontFamily;
 const MOST_MARKS = 500;
+const CROWDED = { tickangle: -40, automargin: true };
 
 // Plotly reads tags and entities in its labels.
 const literal = (text) =>

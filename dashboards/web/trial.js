@@ -1,4 +1,4 @@
-// One trial: its config, samples and code.
+// A study's table of trials, each of which opens to its config, samples and code.
 
 const trialLink = (key, trial) =>
   known(trial) ? link(String(trial), () => openTrial(key, trial), "Open this trial") : "";
@@ -105,4 +105,45 @@ async function openTrial(key, number) {
   if (!byId("trial").open) byId("trial").showModal();
   byId("trial").scrollTop = 0;
   showSamples(study, trial);
+}
+
+function showTrials(study, search) {
+  const figure = (column) =>
+    numberColumn(
+      column.name,
+      column.value,
+      optional((value) => (Number.isInteger(value) ? String(value) : digits(value))),
+    );
+  const several = search.devices.filter(Boolean).length > 1;
+  table(
+    "trial-table",
+    [
+      {
+        ...numberColumn("Trial", (row) => row.trial, String),
+        cell: (row) => trialLink(study.key, row.trial),
+      },
+      badgeColumn("Status", (row) => marksOf(study, row)),
+      timeColumn("Time", (row) => row.time_us),
+      ...search.parameters.map(({ name, value, levels }) => ({
+        label: name,
+        value,
+        number: typeof levels[0] === "number",
+      })),
+      ...[...search.metrics, ...search.resources].map(figure),
+      { label: "Device", value: (row) => (several ? row.device : "") },
+    ],
+    search.rows,
+    {
+      sort: "Time",
+      example: "time<2ms status=ok",
+      empty: "No trial has finished yet.",
+      caption:
+        (search.rows.length < search.total
+          ? `The fastest ${count(search.rows.length)} of ${count(search.total)}. `
+          : "") +
+        (search.records.length && !study.replayed
+          ? "These are the trials' own times. The verdict rests on the finals."
+          : ""),
+    },
+  );
 }

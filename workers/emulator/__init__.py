@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.workers.case import Case, Tolerance, WrongResult
-from tilefarm.workers.emulator.machine import Emulator, Fault, Span
+from tilefarm.workers.emulator.machine import Emulator, Span
 from tilefarm.workers.memory import aligned
 
 # A launch that makes more memory accesses than this is checked on a sample of its workgroups.
@@ -60,11 +60,8 @@ def check(
     slack: float = 1,
 ) -> tuple[int, int]:
     """Raise WrongResult, or return how many workgroups ran and how many the launch has."""
-    emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size or 1)
-    try:
-        return min(_check(Emulation(emulator, kernel, c), tolerance, budget, slack) for c in cases)
-    except Fault as fault:
-        raise WrongResult(str(fault)) from None
+    emulator = Emulator.of(kernel)
+    return min(_check(Emulation(emulator, kernel, c), tolerance, budget, slack) for c in cases)
 
 
 def _check(

@@ -1,12 +1,8 @@
-"""The GPUs' intrinsics, as LLVM IR over the runtime's few operations.
-
-The lane layouts of the matrix instructions owe nothing to our generator. The tests hold them
-against IREE, by running its matrix kernels here.
-"""
+"""The GPUs' intrinsics, as LLVM IR over the runtime's few operations."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+
+from tilefarm.workers.emulator.fragments import MFMA, MMA_SYNC, WMMA_GFX11, WMMA_GFX12, Fragments
 
 DECLARATIONS = """
 @emu.args = external global i64
@@ -31,50 +27,6 @@ declare i32 @emu.read(ptr, i64)
 
 # The result type, the parameters and the lines of the body.
 Definition = tuple[str, str, list[str]]
-Position = Callable[[int, int], tuple[int, int]]  # of a lane's element
-
-
-@dataclass(frozen=True)
-class Fragments:
-    """Which elements of A, B and C each lane holds, in D = A B + C, with 16 steps of k."""
-
-    lanes: int
-    a: Position  # row, k
-    b: Position  # column, k
-    c: Position  # row, column
-    counts: tuple[int, int, int]  # elements per lane
-    copies: int = 1  # Each part of the subgroup holds, and uses, a whole copy of A and B.
-
-
-MMA_SYNC = Fragments(
-    32,
-    a=lambda lane, i: (lane // 4 + (i & 2) * 4, lane % 4 * 2 + i % 2 + (i & 4) * 2),
-    b=lambda lane, i: (lane // 4, lane % 4 * 2 + i % 2 + (i & 2) * 4),
-    c=lambda lane, i: (lane // 4 + (i & 2) * 4, lane % 4 * 2 + i % 2),
-    counts=(8, 4, 4),
-)
-MFMA = Fragments(
-    64,
-    a=lambda lane, i: (lane % 16, lane // 16 * 4 + i),
-    b=lambda lane, i: (lane % 16, lane // 16 * 4 + i),
-    c=lambda lane, i: (lane // 16 * 4 + i, lane % 16),
-    counts=(4, 4, 4),
-)
-WMMA_GFX11 = Fragments(
-    32,
-    a=lambda lane, i: (lane % 16, i),
-    b=lambda lane, i: (lane % 16, i),
-    c=lambda lane, i: (2 * i + lane // 16, lane % 16),
-    counts=(16, 16, 8),
-    copies=2,
-)
-WMMA_GFX12 = Fragments(
-    32,
-    a=lambda lane, i: (lane % 16, i // 4 * 8 + lane // 16 * 4 + i % 4),
-    b=lambda lane, i: (lane % 16, i // 4 * 8 + lane // 16 * 4 + i % 4),
-    c=lambda lane, i: (lane // 16 * 8 + i, lane % 16),
-    counts=(8, 8, 8),
-)
 
 
 def _lookup(name: str, values: list[int]) -> list[str]:

@@ -12,12 +12,15 @@ import mmap
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE
+from tilefarm.workers.case import WrongResult
 from tilefarm.workers.emulator.translate import NotEmulated, translate
 
 STACK_BYTES = 256 << 10
@@ -32,7 +35,7 @@ _FAULTS = {
 }
 
 
-class Fault(Exception):
+class Fault(WrongResult):
     """The kernel does something that is wrong on a GPU."""
 
 
@@ -75,6 +78,10 @@ class Emulator:
         self.runtime, self.subgroup_size = _runtime(), subgroup_size
         self.translation = translate(llvm_ir, self.runtime.address("shared"), symbol)
         self._engine = backend.jit(self.translation.text, level=0)
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Self:
+        return cls(kernel.llvm, kernel.geometry.subgroup_size or 1, kernel.symbol)
 
     def launch(
         self,

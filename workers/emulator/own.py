@@ -4,9 +4,9 @@ import re
 
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.workers.arguments import ArgumentCase
-from tilefarm.workers.case import Tolerance, WrongResult
+from tilefarm.workers.case import Tolerance
 from tilefarm.workers.emulator import Emulation
-from tilefarm.workers.emulator.machine import Emulator, Fault
+from tilefarm.workers.emulator.machine import Emulator
 from tilefarm.workers.emulator.translate import NotEmulated
 
 ACCESS_BUDGET = 16_000_000  # More than a template's: a sample shows less here.
@@ -14,16 +14,13 @@ ACCESS_BUDGET = 16_000_000  # More than a template's: a sample shows less here.
 
 def _emulated(kernel: Kernel, case: ArgumentCase) -> tuple[Emulation, int]:
     try:
-        emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size or 1, kernel.symbol)
+        emulator = Emulator.of(kernel)
     except CompileError as error:
         raise NotEmulated(
             f"the emulator cannot read it: {str(error).splitlines()[-3:][0]}"
         ) from None
     emulation = Emulation(emulator, kernel, case)
-    try:
-        emulation.run_others(chosen := emulation.run_first(ACCESS_BUDGET))
-    except Fault as fault:
-        raise WrongResult(str(fault)) from None
+    emulation.run_others(chosen := emulation.run_first(ACCESS_BUDGET))
     return emulation, chosen
 
 

@@ -78,7 +78,7 @@ def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
     memory = [np.frombuffer(mmap.mmap(-1, end, mmap.MAP_PRIVATE), np.uint8) for end in ends]
     bases = [block.ctypes.data for block in memory]
     spans = [Span(bases[part.binding] + part.start, part.size, part.written) for part in parts]
-    emulator = Emulator(kernel.llvm, kernel.geometry.subgroup_size or 1)
+    emulator = Emulator.of(kernel)
     log, arguments = np.zeros((LOG_ROWS, 5), np.int64), [*bases, *kernel.words(launch)]
     size, first = kernel.geometry.workgroup_size, [0] * all(grid)
     emulator.launch(grid, size, arguments, spans, first, kernel.dynamic_shared_bytes, log)

@@ -1,12 +1,11 @@
 """Rewrites a GPU kernel's LLVM IR for the host, with a check before each access to memory."""
 
-import math
 import re
 from dataclasses import dataclass
 
+from tilefarm.codegen.llvm.spelling import from_words, size_of
 from tilefarm.workers.emulator import intrinsics
 
-_SIZES = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
 _TYPE = r"<\d+ x \w+>|\w+"
 _ACCESS = re.compile(
     rf"\s*(?:%\S+ = )?(load|store) (?:atomic )?(?:volatile )?({_TYPE}).*?, "
@@ -37,22 +36,18 @@ class Translation:
     shared_bytes: int
 
 
-def _size_of(kind: str) -> int:
-    element = re.findall(r"\w+", kind)[-1]
-    counts = map(int, re.findall(r"(\d+) x ", kind))
-    return math.prod(counts) * (_SIZES.get(element) or -(-int(element[1:]) // 8))
+def _touch(space: str, pointer: str, kind: str, align: str, writes: bool, line: int) -> str:
+    numbers = ", ".join(f"i64 {n}" for n in (size_of(kind), align, int(writes), line))
+    return (
+        f"call void @emu.touch_{'shared' if space == '3' else 'global'}(ptr {pointer}, {numbers})"
+    )
 
 
 def _entry(header: str) -> str:
     name, parameters = re.findall(r"void (@\S+?)\((.*)\)", header)[0]
     kinds = re.findall(r"(?:^|, )(ptr|i\d+|half|bfloat|float|double)\b", parameters)
-    loads = [
-        f"%a{i} = load {kind}, ptr getelementptr (i64, ptr @emu.args, i64 {i})"
-        for i, kind in enumerate(kinds)
-    ]
-    arguments = ", ".join(f"{kind} %a{i}" for i, kind in enumerate(kinds))
-    body = "\n".join([*loads, f"call void {name}({arguments})", "ret void"])
-    return f"define void @emu.kernel() {{\n{body}\n}}"
+    loads, arguments = from_words("@emu.args", kinds)
+    return f"define void @emu.kernel() {{\n{loads}call void {name}({arguments})\nret void\n}}"
 
 
 def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
@@ -60,10 +55,10 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
     lines = ["", "", *text.splitlines()]  # The runtime gives the positions 0 and 1 other meanings.
     places, used = {}, 0
     variables = (found for line in lines if (found := _SHARED.match(line)))
-    for variable in sorted(variables, key=lambda found: _size_of(found[2]) == 0):
+    for variable in sorted(variables, key=lambda found: size_of(found[2]) == 0):
         start = -(-used // 16) * 16
         places[variable[1]] = f"inttoptr (i64 {shared_address + start} to ptr)"
-        used = start + _size_of(variable[2])
+        used = start + size_of(variable[2])
 
     out, needed = [intrinsics.DECLARATIONS], dict[str, str]()
     for number, line in enumerate(lines):
@@ -71,17 +66,12 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
             continue
         if access := _ACCESS.match(line):
             action, kind, space, pointer, align = access.groups()
-            numbers = (_size_of(kind), align, int(action == "store"), number)
-            check = "touch_shared" if space == "3" else "touch_global"
-            out.append(
-                f"call void @emu.{check}(ptr {pointer}, {', '.join(f'i64 {n}' for n in numbers)})"
-            )
+            out.append(_touch(space, pointer, kind, align, action == "store", number))
         elif update := _UPDATE.match(line):
             # Threads take turns on the host, so the update stays as it is. It cannot race.
             space, pointer, kind, align = update.groups()
             if space != "3":
-                words = ", ".join(f"i64 {n}" for n in (_size_of(kind), align, 1, number))
-                out.append(f"call void @emu.touch_global(ptr {pointer}, {words})")
+                out.append(_touch(space, pointer, kind, align, True, number))
         elif intrinsic := _INTRINSIC.search(line):
             name = intrinsic[1]
             if not (definition := intrinsics.define(name)):

@@ -1,0 +1,15 @@
+"""The packaged examples, for the benchmarks and the tests to vary."""
+
+from typing import Any
+
+from tilefarm.tuner import sweep_file
+
+
+def sweep(name: str) -> dict[str, Any]:
+    """Its keys, with file names that hold in any folder."""
+    file = sweep_file.load(sweep_file.example(name))
+    keys = file.sweep.model_dump(exclude_defaults=True)
+    section = keys.get("kernel", keys)
+    for key in section.keys() & {"input", "source", "reference"}:
+        section[key] = str(file.resolve(section[key]))
+    return keys

@@ -1,0 +1,268 @@
+"""Writes a contraction for a CPU: register tiles inside cache blocks, with optional packing.
+
+    for each block of k:
+        pack b                                  [panel][k][lanes], converted
+        for each strip of register_m rows:
+            pack a                              [row][k], converted
+            for each panel:  register tile += a * b, over the block
+            after the last block:  the epilogue
+
+Where b is contiguous along n, the first strip packs it as it reads it, behind its own arithmetic.
+Sums wait between blocks in a buffer on the stack, so the output is written once, in its own type.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tilefarm.codegen.expr import Expr, nodes
+from tilefarm.codegen.llvm.cpu import LINE_BYTES, CpuBuilder
+from tilefarm.codegen.llvm.function import Values
+from tilefarm.codegen.llvm.values import (
+    Index,
+    Value,
+    bytes_of,
+    ceil_div,
+    choose,
+    least,
+    literal,
+    shaped,
+)
+from tilefarm.codegen.native import scalar
+from tilefarm.codegen.native.body import Body, Lanes
+from tilefarm.codegen.native.structure import contiguous, divides
+from tilefarm.codegen.native.template import powers
+from tilefarm.codegen.native.tiling import lanes_at, origins, span, walk
+
+if TYPE_CHECKING:
+    from tilefarm.codegen.native.cpu_matmul import CpuMatmul
+
+
+@dataclass(frozen=True)
+class Settings:
+    vector_width: int
+    register_m: int
+    register_n: int  # vectors
+    tile_m: int
+    panels: int  # register tiles side by side in a workgroup
+    block_k: int
+    pack_a: bool
+    pack_b: bool
+    prefetch: bool
+    unroll: int
+
+    @property
+    def panel(self) -> int:
+        return self.register_n * self.vector_width
+
+    @property
+    def tile_n(self) -> int:
+        return self.panels * self.panel
+
+
+class Writer:
+    """Emits one workgroup. Rows, columns and steps count from the start of its tile or block."""
+
+    def __init__(self, template: "CpuMatmul", b: CpuBuilder, s: Settings) -> None:
+        self.b, self.s, self.shape, self.template = b, s, template.shape, template
+        self.body = Body(b, template.dispatch)
+        self.element, self.block = template.element, template.block(s)
+        self.vector = shaped(self.element, s.vector_width)
+        sizes = [count * bytes_of(self.element) for count in template.buffers(s)]
+        self.sums, self.packed_a, self.packed_b = (b.scratch(n) if n else None for n in sizes)
+        self.origin = origins(self.body, template.tiles(s))
+        self.rows = span(self.body, self.shape.m, self.origin[self.shape.m], s.tile_m)
+        self.columns = span(self.body, self.shape.n, self.origin[self.shape.n], s.tile_n)
+        loads = (node for node in nodes(self.shape.b) if node.op == "load")
+        self.line = LINE_BYTES // template.widest(loads)  # elements
+        self.packs_in_passing = s.pack_b and contiguous(self.shape.b, self.shape.n)
+
+    def workgroup(self) -> None:
+        depth = self.body.extent(self.shape.k)
+        # An empty sum still has an epilogue, so there is always one block.
+        self.b.each(0, choose(depth > 0, depth, 1), self.block, self._block)
+
+    def _at(self, row: Index, column: Index, k: Index) -> dict[Expr, Index]:
+        m, n = self.shape.m, self.shape.n
+        return {**self.origin, m: self.origin[m] + row, n: self.origin[n] + column, self.shape.k: k}
+
+    def _read(self, buffer: Value, position: Index, kind: Value = None) -> Value:
+        return self.b.load(self.b.offset(buffer, self.element, position), kind or self.vector, 64)
+
+    def _write(self, buffer: Value, position: Index, value: Value) -> None:
+        self.b.store(self.b.offset(buffer, self.element, position), value, 64)
+
+    def _block(self, k0: Index) -> None:
+        b, s = self.b, self.s
+        depth = self.body.extent(self.shape.k)
+        steps = depth if depth == 0 else least(self.block, depth - k0)
+        if self.shape.k.extent.static and divides(self.block, self.shape.k):
+            steps = self.block
+        if s.pack_b:
+            apart = not self.packs_in_passing or self.rows < s.register_m
+            b.when(apart, partial(self._pack_b, k0, steps))
+        done = self.rows // s.register_m * s.register_m
+        b.each(0, done, s.register_m, partial(self._strip, k0, steps, s.register_m))
+        for height in self._leftover_heights():
+            fits = self.rows - done >= height
+            b.when(fits, partial(self._strip, k0, steps, height, done))
+            done = done + choose(fits, height, 0)
+
+    def _leftover_heights(self) -> list[int]:
+        """Strip heights that can make up the rows after the last full strip, the tallest first."""
+        s, total = self.s, self.shape.m.extent.static
+        if total is None:
+            return list(reversed(powers(1, s.register_m - 1)))
+        tiles = {min(total, s.tile_m), total % s.tile_m}
+        return sorted({rows % s.register_m for rows in tiles} - {0}, reverse=True)
+
+    def _b_vector(self, column: Index, k: Index) -> Value:
+        """A vector of b. One that starts past the last column repeats an earlier one."""
+        n, width = self.shape.n, self.s.vector_width
+        if not divides(self.s.panel, n):
+            column = least(column, (self.columns - 1) // width * width)
+        at = self._at(0, column, k)
+        return self.body.at(at, lanes_at(self.body, n, at[n], width)).vector(self.shape.b)
+
+    def _packed_b_position(self, column: Index, step: Index, vector: int) -> Index:
+        """`column` starts a panel."""
+        return column * self.block + step * self.s.panel + vector * self.s.vector_width
+
+    def _pack_b(self, k0: Index, steps: Index) -> None:
+        b, s, shape, width = self.b, self.s, self.shape, self.s.vector_width
+
+        def copy(step: Index, column: Index) -> None:
+            for v in range(s.register_n):
+                value = self._b_vector(column + v * width, k0 + step)
+                self._write(self.packed_b, self._packed_b_position(column, step, v), value)
+
+        def turn(column: Index, step: Index) -> None:
+            panel, lanes = column // s.panel * s.panel, Lanes(shape.k, width)
+            sources = [least(column + i, self.columns - 1) for i in range(width)]
+            rows = [self.body.at(self._at(0, c, k0 + step), lanes).vector(shape.b) for c in sources]
+            for i, value in enumerate(b.transpose(rows)):
+                position = self._packed_b_position(panel, step + i, 0) + (column - panel)
+                self._write(self.packed_b, position, value)
+
+        turned: Index = 0
+        if contiguous(shape.b, shape.k) and self.block % width == 0:
+            turned = steps // width * width
+            padded = ceil_div(self.columns, s.panel) * s.panel
+            b.each(0, padded, width, lambda c: b.each(0, turned, width, partial(turn, c)))
+        b.each(turned, steps, 1, lambda k: b.each(0, self.columns, s.panel, partial(copy, k)))
+
+    def _pack_a(self, k0: Index, steps: Index, height: int, row: Index) -> None:
+        pitch = self.template.a_pitch(self.s)
+
+        def copy(step: Index, lanes: Lanes) -> None:
+            for i in range(height):
+                value = self.body.at(self._at(row + i, 0, k0 + step), lanes).vector(self.shape.a)
+                self._write(self.packed_a, step + i * pitch, value)
+
+        walk(self.b, self.shape.k, steps, self.s.vector_width, copy)
+
+    def _touch(self, along: Expr, column: Index, k: Index) -> None:
+        """Prefetch what b reads there, from the buffers that are contiguous `along`."""
+        point = self.body.at(self._at(0, column, k))
+        for load in nodes(self.shape.b):
+            if load.op == "load" and not load.args[0].reads and contiguous(load, along):
+                self.b.prefetch(point.address(load.number, load.args[0]))
+
+    def _prefetch(self, k0: Index, row: Index, column: Index, step: Index) -> None:
+        """A register tile's share, for one cache line's worth of steps, of the next block of b or
+        of the next workgroup's first. A burst of prefetches would stall the multipliers."""
+        s, shape, line = self.s, self.shape, self.line
+        more = k0 + self.block < self.body.extent(shape.k)
+        k1, across = choose(more, k0 + self.block, 0), column + choose(more, 0, s.tile_n)
+        strips = max(1, min(s.tile_m, shape.m.extent.static or s.tile_m) // s.register_m)
+        strip = row // s.register_m
+        if contiguous(shape.b, shape.n):
+            share = -(-min(line, self.block) // strips)
+            first = (strip * -(-self.block // line) + step // line) * share
+            for i, j in itertools.product(range(share), range(0, s.panel, line)):
+                # The end of a line: where rows are not aligned, its start is the last one's end.
+                k = k1 + least(first + i, self.block - 1)
+                self._touch(shape.n, across + (j + line - 1), k)
+        else:
+            share = -(-s.panel // strips)
+            for i in range(share):
+                n = across + least(strip * share + i, s.panel - 1)
+                self._touch(shape.k, n, k1 + step)
+
+    def _strip(self, k0: Index, steps: Index, height: int, row: Index) -> None:
+        s = self.s
+        if s.pack_a:
+            self._pack_a(k0, steps, height, row)
+
+        def tiles(packing: bool) -> None:
+            tile = partial(self._register_tile, k0, steps, height, row, packing)
+            self.b.each(0, self.columns, s.panel, tile)
+
+        first = self.packs_in_passing and height == s.register_m and row < 1
+        self.b.when(first, partial(tiles, True), partial(tiles, False))
+        last = k0 + self.block >= self.body.extent(self.shape.k)
+        self.b.when(last, lambda: self.b.each(0, height, 1, partial(self._epilogue, row)))
+
+    def _sum_position(self, row: Index, i: Index, column: Index) -> Index:
+        return (i if self.template.single_block(self.s) else row + i) * self.s.tile_n + column
+
+    def _register_tile(
+        self, k0: Index, steps: Index, height: int, row: Index, packing: bool, column: Index
+    ) -> None:
+        b, s, width = self.b, self.s, self.s.vector_width
+        cells = [(i, v) for i in range(height) for v in range(s.register_n)]
+        places = [self._sum_position(row, i, column + v * width) for i, v in cells]
+
+        def a_value(i: int, step: Index) -> Value:
+            if s.pack_a:
+                return self._read(self.packed_a, step + i * self.template.a_pitch(s), self.element)
+            return self.body.at(self._at(row + i, 0, k0 + step)).value(self.shape.a)
+
+        def b_value(v: int, step: Index) -> Value:
+            position = self._packed_b_position(column, step, v)
+            if s.pack_b and not packing:
+                return self._read(self.packed_b, position)
+            value = self._b_vector(column + v * width, k0 + step)
+            if packing:
+                self._write(self.packed_b, position, value)
+            return value
+
+        def multiply(step: Index, sums: Values) -> Values:
+            right = [b_value(v, step) for v in range(s.register_n)]
+            results = []
+            for i in range(height):
+                left = b.splat(a_value(i, step), width)
+                for v, vector in enumerate(right):
+                    results.append(scalar.multiply_add(b, left, vector, sums[i * s.register_n + v]))
+            return results
+
+        sums = b.when(
+            k0 > 0,
+            lambda: [self._read(self.sums, place) for place in places],
+            lambda: [literal(self.element, 0, width)] * len(cells),
+        )
+        unroll = s.unroll if height == s.register_m else 1
+
+        def line(start: Index, sums: Values) -> Values:
+            self._prefetch(k0, row, column, start)
+            return b.fold(0, length, 1, lambda i, sums: multiply(start + i, sums), sums, unroll)
+
+        done: Index = 0
+        if s.prefetch and height == s.register_m:
+            length = min(self.line, self.block)
+            done = steps // length * length
+            sums = b.fold(0, done, length, line, sums)
+        sums = b.fold(done, steps, 1, multiply, sums, unroll)
+        for place, total in zip(places, sums, strict=True):
+            self._write(self.sums, place, total)
+
+    def _epilogue(self, row: Index, i: Index) -> None:
+        total = self.shape.total
+
+        def finish(column: Index, lanes: Lanes) -> None:
+            value = self._read(self.sums, self._sum_position(row, i, column))
+            known = {total: scalar.rounded(self.b, value, total.dtype)}
+            self.body.at(self._at(row + i, column, 0), lanes, known).store_all()
+
+        walk(self.b, self.shape.n, self.columns, self.s.vector_width, finish)

@@ -1,0 +1,119 @@
+"""The study of one of a program's dispatches. One kernel serves all of its sizes."""
+
+import importlib.metadata
+from collections.abc import Callable, Hashable
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property, partial
+
+import tilefarm
+from tilefarm.codegen import codec, generators
+from tilefarm.codegen.dispatch import Launch
+from tilefarm.codegen.domain import Config, key_of
+from tilefarm.codegen.expr import Unsupported
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native import peaks
+from tilefarm.codegen.program import Program, Site
+from tilefarm.codegen.space import Family, Space
+from tilefarm.errors import InputError
+from tilefarm.tuner.rival import Rival
+from tilefarm.tuner.study import EMULATOR, Study
+from tilefarm.tuner.sweep_file import SweepFile, tolerance_of
+from tilefarm.tuner.whole import Subject
+from tilefarm.workers import case
+from tilefarm.workers.jobs import Problem
+
+
+@dataclass(kw_only=True, eq=False)
+class DispatchStudy(Study):
+    program: Program
+    site: Site
+    families: list[Family]  # before the sweep's `space` chose among them
+    rival: Rival | None = None  # the sweep's `baseline`, in place of IREE's kernel
+
+    @cached_property
+    def _built(self) -> list[object]:
+        versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
+        return [self.site.source, self.program.flags, self.program.iree_version, *versions]
+
+    def _rival(self, config: Config) -> Rival | None:
+        return None if config else self.rival
+
+    @cached_property
+    def key(self) -> str:
+        return codec.fingerprint(
+            [self.problem, self.card, self._built, *filter(None, [self.rival])]
+        )
+
+    @property
+    def group(self) -> Hashable:
+        return self.name, self.program.flags, self.card
+
+    @property
+    def origin(self) -> Program:
+        return self.program
+
+    @property
+    def needs_oracle(self) -> bool:
+        return bool(self.problem.dispatch.opaque_outputs)
+
+    def generator(self, config: Config) -> str:
+        return "source" if self._rival(config) else generators.name_of(config)
+
+    def builder(self, config: Config) -> Callable[[], Kernel]:
+        return self._rival(config) or generators.builder(self.site, self.program, config)
+
+    @cached_property
+    def _content(self) -> str:
+        return codec.fingerprint([self.site.dispatch, self.target, self._built])
+
+    def built_from(self, config: Config) -> str:
+        return codec.fingerprint([self._content, self._rival(config) or key_of(config)])
+
+    def prebuilt(self, config: Config) -> Kernel | None:
+        return None if config or self.rival else self.site.baseline
+
+    def demand(self) -> tuple[float, float, str]:
+        return astuple(peaks.demand(self.problem.dispatch, self.problem.launch, self.target))
+
+
+def studies_of(
+    file: SweepFile, subject: Subject, extracted: bool, program: Program, site: Site, card: str
+) -> list[Study]:
+    # With no device, nothing can check IREE's kernels; an extracted file may be where IREE is not.
+    with_iree = card != EMULATOR and not extracted
+    families = generators.families(site, program, with_iree, file.sweep.space)
+    if site.dispatch is None or not families:
+        raise Unsupported(site.reason)
+    dispatch, sweep, target = site.dispatch, file.sweep, program.target
+    cold, tolerance = sweep.timing.is_cold(target), tolerance_of(file)
+    if sweep.timing.cache:
+        dispatch = replace(dispatch, streamed=())
+    studies: dict[Launch, Study] = {}
+    for size in subject.sizes:
+        # A dispatch that is launched from several places is tuned for its largest launch.
+        launches = [call.launch(size.leaves()) for call in site.calls]
+        launch = max(launches, key=partial(case.footprint, dispatch))
+        if (need := case.footprint(dispatch, launch)) > case.MAX_BYTES:
+            limit = f"the limit is {case.MAX_BYTES >> 30} GiB"
+            message = f"at {size.label}, {site.name} needs {need / 2**30:.1f} GiB; {limit}"
+            raise file.error(("sizes",), message)
+        if launch not in studies:
+            try:
+                space = Space(families, launch, sweep.space)
+            except InputError as error:
+                raise file.error(("space", str(error).split()[0]), str(error)) from None
+            problem = Problem(dispatch, launch, cold, tolerance)
+            studies[launch] = DispatchStudy(
+                name=site.name,
+                target=target,
+                card=card,
+                problem=problem,
+                space=space,
+                launches=len(site.calls),
+                program=program,
+                site=site,
+                families=families,
+            )
+        studies[launch].sizes.append(size.label)
+        studies[launch].weight += size.weight
+    return list(studies.values())

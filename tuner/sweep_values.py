@@ -1,0 +1,128 @@
+"""The types of a sweep's values, with the short forms in which users write them."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tilefarm.codegen import dtypes, targets
+from tilefarm.codegen.space import LARGEST_SETTING
+from tilefarm.errors import InputError, suggest
+
+T = TypeVar("T")
+
+LARGEST_SIZE = 2**40
+MOST_VALUES = 4096  # that one range stands for
+MOST_PARAMETERS = 64
+LONGEST_SECONDS = 14 * 24 * 3600
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PART = r"(\d+(?:\.\d+)?) *([a-z]+) *"
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    parts = re.findall(_PART, text) if len(text) < 40 and re.fullmatch(f"({_PART})+", text) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError(f"{value!r} is not a duration such as 90s, 10m or 1h30m")
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def _reporting(check: Callable[[str], str]) -> AfterValidator:
+    def checked(text: str) -> str:
+        try:
+            return check(text)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+
+    return AfterValidator(checked)
+
+
+def identifier(name: str) -> str:
+    """A name that a compiler and an expression can both take."""
+    if not (name.isascii() and name.isidentifier()):
+        raise InputError(f"{name!r} is not a name: use the letters A to Z, digits and _")
+    return name
+
+
+def _dtype(name: str) -> str:
+    if name in ("float", "int", "long"):
+        raise InputError(f"`{name}` differs between C and numpy: write it with its width in bits")
+    if (found := dtypes.ALIASES.get(name, name)) not in dtypes.ELEMENTS:
+        raise InputError(f"unknown type {name!r}. {suggest(name, dtypes.ELEMENTS)}")
+    return found
+
+
+def _listed(value: object) -> object:
+    """A range, or powers of two, as a list. Both ends are included."""
+    if not isinstance(value, dict | range):
+        return value
+    match value:
+        case range():
+            found: Sequence[int] = value
+        case {"powers_of_two": [int(low), int(high)], **rest} if not rest:
+            found = [2**n for n in range(63) if low <= 2**n <= high]
+        case {"from": int(low), "to": int(high), **rest} if set(rest) <= {"step"}:
+            if type(step := rest.get("step", 1)) is not int or step == 0:
+                raise ValueError(f"`step` should be a whole number other than 0, not {step!r}")
+            found = range(low, high + (1 if step > 0 else -1), step)
+        case _:
+            forms = "{from: 1, to: 8}, with `step` if you like, or {powers_of_two: [1, 8]}"
+            raise ValueError(f"should be a list, or in whole numbers {forms}")
+    if found[(most := MOST_VALUES if isinstance(value, dict) else LARGEST_SETTING) :]:
+        raise ValueError(f"a range may have at most {most} values")
+    if not found:
+        raise ValueError("the range is empty")
+    return list(found)
+
+
+def _few(space: object) -> object:
+    """Checked before any range is spelt out."""
+    if isinstance(space, dict) and len(space) > MOST_PARAMETERS:
+        raise ValueError(f"may have at most {MOST_PARAMETERS} parameters")
+    return space
+
+
+def _scalar(*kinds: type, wanted: str) -> AfterValidator:
+    """One error for a value of several possible types, where a union would give one for each."""
+
+    def check(value: object) -> object:
+        if type(value) not in kinds:
+            raise ValueError(f"should be {wanted}, not {value!r:.40}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _scoped(value: object) -> object:
+    """One file of weights alone has the scope that IREE's importers give."""
+    return {"model": value} if isinstance(value, str) else value
+
+
+def _folder_name(name: str) -> str:
+    if "/" in name or "\0" in name or name in ("", ".", ".."):
+        raise ValueError("names a folder, so it cannot be empty or hold a /")
+    return name
+
+
+# One value may stand for a list of one.
+Several = Annotated[
+    list[T], BeforeValidator(lambda v: list(v) if isinstance(v, list | tuple | range) else [v])
+]
+Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=LONGEST_SECONDS)]
+Dimension = Annotated[Any, _scalar(int, str, wanted="a whole number or a name")]
+Number = Annotated[Any, _scalar(int, float, wanted="a number")]
+Setting = Annotated[Any, _scalar(int, float, str, bool, wanted="a number, a word, true or false")]
+Formula = Annotated[Any, _scalar(int, float, str, wanted="a number or an expression")]
+Values = Annotated[Several[Setting], BeforeValidator(_listed), Field(min_length=1)]
+TargetName = Annotated[str, _reporting(targets.check_name)]
+Triple = Annotated[Several[Formula], Field(max_length=3)]
+Identifier = Annotated[str, _reporting(identifier)]
+Dtype = Annotated[str, _reporting(_dtype)]
+FolderName = Annotated[str, AfterValidator(_folder_name)]
+Scopes = Annotated[dict[str, str], BeforeValidator(_scoped)]
+Parameters = Annotated[dict[str, Values], BeforeValidator(_few)]
+Scalar = Annotated[Any, _scalar(int, float, str, type(None), wanted="a number or a name")]
+Fill = Annotated[Any, _scalar(int, float, bool, str, type(None), wanted="a number or a word")]
