@@ -1,6 +1,5 @@
 """A run's trials, held by field, so that a hundred thousand of them are quick to go through."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from tilefarm.results import bulk
 from tilefarm.results.rows import PASSED
 from tilefarm.results.store import Store
 
@@ -26,9 +26,10 @@ class Columns:
     @classmethod
     def read(cls, store: Store) -> Self:
         """Those of the sweep as it last ran."""
-        found = store.trial_columns()
+        found = store.trial_columns([*_OBJECTS, *_NUMBERS])
         arrays = {name: np.fromiter(found[name], object) for name in _OBJECTS}
         arrays |= {name: np.array(found[name], kind) for name, kind in _NUMBERS.items()}
+        arrays["failed"] = ~among(arrays["status"], PASSED)
         current = among(arrays["study"], (study.key for study in store.studies()))
         return cls(arrays, np.flatnonzero(current))
 
@@ -44,7 +45,7 @@ class Columns:
 
     @property
     def failed(self) -> NDArray[np.bool_]:
-        return ~among(self["status"], PASSED)
+        return self["failed"]
 
     @cached_property
     def _studies(self) -> dict[Any, NDArray[Any]]:
@@ -55,12 +56,8 @@ class Columns:
 
     def spread(self, name: str) -> dict[str, NDArray[Any]]:
         """A field that holds dicts, as an array for each of their keys."""
-        cells = self[name].tolist()
-        keys = dict.fromkeys(itertools.chain.from_iterable(cells))
-        return {
-            key: np.fromiter(map(dict.get, cells, itertools.repeat(key)), object, len(cells))
-            for key in keys
-        }
+        columns = bulk.spread(self[name].tolist())
+        return {key: np.fromiter(cells, object, len(cells)) for key, cells in columns.items()}
 
 
 def among(values: NDArray[Any], wanted: Iterable[str]) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefarm.dashboards.columns import Columns, among, positions
+from tilefarm.results import bulk
 from tilefarm.results.rows import Event
 from tilefarm.results.store import Store
 
@@ -71,7 +72,7 @@ def _work(trials: Columns, clock: _Clock, edges: NDArray[Any]) -> dict[str, Any]
     ends, busy = clock(trials["finished"]), trials["busy_s"]
     row |= {
         "faults": int(among(trials["status"], ["crashed", "timeout"]).sum()),
-        "throttled": sum(bool(each.get("throttled")) for each in trials["conditions"]),
+        "throttled": sum(map(bool, bulk.field(trials["conditions"].tolist(), "throttled"))),
         "last": trials["finished"][-1],
     }
     if not clock.total:

@@ -1,8 +1,7 @@
 """Puts the page together from the files in `web/` and from plotly's own package."""
 
-import base64
-import hashlib
 import html
+import secrets
 import string
 from collections.abc import Mapping
 from importlib import resources
@@ -18,21 +17,20 @@ def _read(package: str, *path: str) -> str:
 def render(title: str, documents: Mapping[str, str] | None) -> str:
     """`documents` are encoded, by name. With None, the page asks its server for them."""
     web = ("tilefarm.dashboards", "web")
-    scripts = {
-        "plotly": _read("plotly", "package_data", "plotly.min.js"),
-        "script": "\n".join(['"use strict";', *(_read(*web, f"{name}.js") for name in _SCRIPTS)]),
-    }
-    digests = (hashlib.sha256(text.encode()).digest() for text in scripts.values())
-    allowed = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
-    # The browser runs these two scripts alone, and loads nothing from anywhere else.
-    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; "
+    own = "\n".join(['"use strict";', *(_read(*web, f"{name}.js") for name in _SCRIPTS)])
+    # The browser runs the scripts that bear this alone, and loads nothing from anywhere else.
+    nonce = secrets.token_hex(16)
+    policy = f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; "
     policy += "img-src data: blob:" + ("; connect-src 'self'" if documents is None else "")
     embedded = (
         f'<script type="application/json" id="{html.escape(name)}">{text}</script>'
         for name, text in (documents or {}).items()
     )
     return string.Template(_read(*web, "page.html")).substitute(
-        scripts,
+        plotly=_read("plotly", "package_data", "plotly.min.js"),
+        loader=_read(*web, "loader.js"),
+        script=own,
+        nonce=nonce,
         title=html.escape(title),
         policy=policy,
         style=_read(*web, "page.css"),

@@ -1,5 +1,6 @@
 """A run's report: one HTML file that holds its data and its plotting library."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,10 @@ def _by_interest(overview: dict[str, Any], trials: Columns) -> list[int]:
     numbers = [study["best"] for study in studies if study["best"] is not None]
     numbers += trials["trial"][trials["baseline"]].tolist()
     numbers += [group["trial"] for group in overview["failures"]["groups"]]
-    ranked: list[tuple[int, int]] = []
-    for own in (trials.of(study["key"]) for study in studies):
-        ranked += enumerate(own["trial"][np.argsort(own["time_us"])[:MOST_DETAILED]].tolist())
-    return list(dict.fromkeys([*numbers, *(number for _, number in sorted(ranked))]))
+    owns = (trials.of(study["key"]) for study in studies)
+    fastest = (own["trial"][np.argsort(own["time_us"])[:MOST_DETAILED]].tolist() for own in owns)
+    ranked = itertools.chain.from_iterable(itertools.zip_longest(*fastest))
+    return list(dict.fromkeys([*numbers, *filter(None, ranked)]))
 
 
 def _details(

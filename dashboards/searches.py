@@ -32,20 +32,28 @@ def importance(codes: NDArray[Any], times_us: NDArray[Any]) -> float | None:
     This is epsilon squared, which discounts what any grouping would explain by chance. It is None
     for a parameter that did not vary, or that never took a value twice.
     """
-    groups = pd.factorize(codes)[0]
-    counts, logs = np.bincount(groups), np.log(np.maximum(times_us, 1e-6))
-    if not 1 < len(counts) < len(logs) or not np.ptp(logs):
+    return _explained(pd.factorize(codes)[0], _centred_logs(times_us))
+
+
+def _centred_logs(times_us: NDArray[Any]) -> NDArray[Any]:
+    logs = np.log(np.maximum(times_us, 1e-6))
+    return logs - logs.mean() if len(logs) else logs
+
+
+def _explained(codes: NDArray[Any], logs: NDArray[Any]) -> float | None:
+    counts = np.bincount(codes)
+    groups = int(np.count_nonzero(counts))
+    if not 1 < groups < len(logs) or logs.min() == logs.max():
         return None
-    residuals = logs - (np.bincount(groups, logs) / counts)[groups]
-    unexplained = (residuals**2).sum() / (len(logs) - len(counts)) / logs.var(ddof=1)
-    return max(0.0, 1 - float(unexplained))
+    explained = (np.bincount(codes, logs) ** 2 / np.maximum(counts, 1)).sum() / (logs**2).sum()
+    return max(0.0, 1 - float(1 - explained) * (len(logs) - 1) / (len(logs) - groups))
 
 
 def _levels(values: NDArray[Any]) -> tuple[list[Any], NDArray[Any]]:
     """The distinct values in order, and the place of each value among them: -1 if it is absent."""
     codes, found = pd.factorize(values)
     order = sorted(range(len(found)), key=lambda i: (isinstance(found[i], str), found[i]))
-    return found[order].tolist(), np.r_[np.argsort(order), -1][codes]
+    return found[order].tolist(), np.append(np.argsort(order), -1)[codes]
 
 
 def _importances(
@@ -56,17 +64,24 @@ def _importances(
     timed = ~np.isnan(times) & trials["config"].astype(bool)
     templates, codes = parameters.get(TEMPLATE, ([], None))
     families = {"": timed} | {str(name): timed & (codes == i) for i, name in enumerate(templates)}
-    found = {}
+    found: dict[str, dict[str, float]] = {}
     for family, members in families.items():
-        if members.sum() >= LEAST_TRIALS:
-            shares = {
-                name: importance(codes[members], times[members])
-                for name, (_, codes) in parameters.items()
-                # A parameter that only some templates have would stand in for the template.
-                if codes[members].min() >= 0
-            }
+        if "" in found and np.array_equal(members, timed):
+            found[family] = found[""]
+        elif members.sum() >= LEAST_TRIALS:
+            logs = _centred_logs(times[members])
+            taken = ((name, codes[members]) for name, (_, codes) in parameters.items())
+            # A parameter that only some templates have would stand in for the template.
+            shares = {name: _explained(codes, logs) for name, codes in taken if codes.min() >= 0}
             found[family] = {name: share for name, share in shares.items() if share is not None}
     return found
+
+
+def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
+    """In half the bytes, if that changes none of them."""
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values, equal_nan=True) else values
 
 
 def search(trials: Columns, most: int) -> dict[str, Any]:
@@ -83,7 +98,10 @@ def search(trials: Columns, most: int) -> dict[str, Any]:
         ]
 
     def measured(field: str) -> list[list[Any]]:
-        return [[name, values[kept].astype(float)] for name, values in trials.spread(field).items()]
+        return [
+            [name, _narrowed(values[kept].astype(float))]
+            for name, values in trials.spread(field).items()
+        ]
 
     return {
         "total": len(trials),

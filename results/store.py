@@ -18,15 +18,15 @@ import contextlib
 import fcntl
 import hashlib
 import json
-import operator
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tilefarm.errors import InputError, TilefarmError
+from tilefarm.results import bulk
 from tilefarm.results.rows import Event, Final, Study, Trial
 from tilefarm.results.schema import APPLICATION_ID, FORMAT, STEPS
 
@@ -127,23 +127,10 @@ class Store:
     def trials(self, study: str | None = None) -> list[Trial]:
         return self._select(Trial, "study = ?", study) if study else self._select(Trial)
 
-    def trial_columns(self) -> dict[str, Sequence[Any]]:
-        """Every trial, quickly: a list for each field, with the count of samples in their place."""
-        present = [row["name"] for row in self._db.execute("PRAGMA table_info(trials)")]
-        nested = {"config", "resources", "metrics", "conditions"}
-        names = [name for name in present if name != "samples_us"]
-        # An expression has no declared type, so its text is not parsed cell by cell.
-        wanted = ", ".join(f"{name} || ''" if name in nested else name for name in names)
-        query = f"SELECT {wanted}, json_array_length(samples_us) FROM trials ORDER BY trial"
-        cursor = self._db.execute(query)
-        cursor.row_factory = None
-        rows = cursor.fetchall()
-        columns: dict[str, Sequence[Any]] = {n: [{}] * len(rows) for n in nested}
-        columns["busy_s"] = [0.0] * len(rows)
-        for position, name in enumerate([*names, "samples"]):
-            cells = list(map(operator.itemgetter(position), rows))
-            columns[name] = json.loads(f"[{','.join(cells)}]") if name in nested else cells
-        return columns
+    def trial_columns(self, wanted: Collection[str] | None = None) -> dict[str, Sequence[Any]]:
+        """Every trial, quickly: a list for each field, or for each that is `wanted`. `samples`
+        counts the samples, in their place."""
+        return bulk.trial_columns(self._db, wanted)
 
     def standing(self, study: str) -> tuple[int, float | None, int | None]:
         """How many trials a study has, its least time, and the trial that took it."""

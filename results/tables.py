@@ -2,14 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tilefarm.results import roofline
-from tilefarm.results.bulk import uncollected
+from tilefarm.results import bulk, roofline
 from tilefarm.results.rows import NAMING, Event, Final, Study
 from tilefarm.results.store import Store
 
@@ -22,15 +20,6 @@ _CONDITIONS |= {"throttled": "string", "same_as": "Int64"}
 _FINAL = ["time_us", "baseline_us", "speedup", "speedup_low", "speedup_high"]
 
 
-def _field(cells: Sequence[dict[str, Any]], name: str) -> list[Any]:
-    return list(map(dict.get, cells, itertools.repeat(name)))
-
-
-def _spread(cells: Sequence[dict[str, Any]], always: Iterable[str] = ()) -> dict[str, list[Any]]:
-    names = dict.fromkeys(itertools.chain(always, *cells))
-    return {name: _field(cells, name) for name in names}
-
-
 def _settings(values: list[Any]) -> Any:
     """A nullable type keeps integers whole beside the baseline's empty cell."""
     kinds = set(map(type, values)) - {type(None)}
@@ -39,7 +28,7 @@ def _settings(values: list[Any]) -> Any:
     return pd.array(values)
 
 
-@uncollected()
+@bulk.uncollected()
 def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
     found = store.trial_columns()
     studies = {study.key: study for study in store.studies(outdated)}
@@ -50,12 +39,14 @@ def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
     columns |= {name: [named[key][name] for key in found["study"]] for name in NAMING}
     columns |= {name: found[name] for name in [*_TRIAL, "samples"]}
     columns["cache"] = [named[key]["cache"] for key in found["study"]]
-    columns |= _spread(found["resources"], [*_RESOURCES, *_COUNTERS])
+    columns |= bulk.spread(found["resources"], [*_RESOURCES, *_COUNTERS])
     columns |= {"finished": found["finished"], "busy_s": found["busy_s"]}
     columns["replayed"] = [named[key]["replayed"] for key in found["study"]]
-    columns |= {name: _field(found["conditions"], name) for name in _CONDITIONS}
-    columns |= {f"metric_{name}": cells for name, cells in _spread(found["metrics"]).items()}
-    columns |= {f"param_{name}": _settings(each) for name, each in _spread(found["config"]).items()}
+    columns |= {name: bulk.field(found["conditions"], name) for name in _CONDITIONS}
+    columns |= {f"metric_{name}": cells for name, cells in bulk.spread(found["metrics"]).items()}
+    columns |= {
+        f"param_{name}": _settings(each) for name, each in bulk.spread(found["config"]).items()
+    }
     kinds: dict[str, Any] = {"trial": int, **_CONDITIONS, **dict.fromkeys(_RESOURCES, "Int64")}
     kinds |= dict.fromkeys(["baseline", "stopped_early", "replayed"], bool)
     kinds |= dict.fromkeys([*_COUNTERS, "time_us", "finished", "busy_s"], float)

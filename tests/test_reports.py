@@ -124,7 +124,7 @@ def visit(browser):
     yield go
     page.close()
     assert not problems
-    assert all(each.startswith(asked[0]) for each in asked)
+    assert all(each.startswith((asked[0], "blob:")) for each in asked)
 
 
 def column(page, table, label):

@@ -168,7 +168,7 @@ function chart(
   const signature = JSON.stringify([traces, layout, height]);
   if (plot.signature === signature) return;
   plot.signature = signature;
-  if (!waiting.size) setTimeout(drawNext);
+  if (!waiting.size) plotlyLoaded.then(() => setTimeout(drawNext));
   document.body.ariaBusy = "true";
   waiting.set(id, () => {
     Plotly.react(

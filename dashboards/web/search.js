@@ -5,13 +5,19 @@ const sampled = (shown, all) =>
     ? `${count(shown.length)} of ${count(all.length)} timed trials are drawn. `
     : "";
 
+const ARRAYS = {
+  int8: Int8Array,
+  int16: Int16Array,
+  int32: Int32Array,
+  float32: Float32Array,
+  float64: Float64Array,
+};
+
 function numbers([type, base64]) {
   const text = atob(base64),
     bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new { int8: Int8Array, int16: Int16Array, int32: Int32Array, float64: Float64Array }[type](
-    bytes.buffer,
-  );
+  return new ARRAYS[type](bytes.buffer);
 }
 
 // A study's document, with its trials as rows. Each of `parameters`, `resources` and `metrics`
