@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,11 @@ def label(config: Mapping[str, Any]) -> str:
 
 def identity(trial: Trial) -> str:
     return f"{trial.kernel}@{trial.finished}"
+
+
+def median_clocks(conditions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    read = {n: [each[n] for each in conditions if n in each] for n in ("clock_mhz", "memory_mhz")}
+    return {name: statistics.median(clocks) for name, clocks in read.items() if clocks}
 
 
 def roles(store: Store, study: Study) -> dict[str, Trial]:
@@ -183,7 +188,6 @@ def _facts(store: Store) -> dict[str, str]:
     facts = {
         name: ", ".join(sorted(each - {""})) or "none" for name, each in listed.items() if each
     }
-    for name in ("clock_mhz", "memory_mhz"):
-        if clocks := [trial.conditions[name] for trial in trials if name in trial.conditions]:
-            facts[name] = f"{statistics.median(clocks):.0f}"
+    clocks = median_clocks([trial.conditions for trial in trials])
+    facts |= {name: f"{mhz:.0f}" for name, mhz in clocks.items()}
     return facts | store.fact("versions", {})

@@ -149,6 +149,11 @@ class Store:
         if self._db.execute(query, (study, text)).rowcount:
             self._db.execute("DELETE FROM finals WHERE study = ?", (study,))
 
+    def put_metrics(self, trial: int | None, metrics: dict[str, float]) -> None:
+        self._db.execute(
+            "UPDATE trials SET metrics = ? WHERE trial = ?", (_spelled(metrics), trial)
+        )
+
     def events(self) -> list[Event]:
         return self._select(Event) if self.format > 1 else []
 

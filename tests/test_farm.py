@@ -10,6 +10,7 @@ import simulated
 import simulated_sweep
 
 import tilefarm
+from tilefarm.codegen.targets import Target
 from tilefarm.errors import TilefarmError
 from tilefarm.results.store import Store
 from tilefarm.tuner import builds
@@ -266,3 +267,13 @@ def test_a_full_disk_stops_the_sweep_cleanly(sweep, tmp_path):
     after = sweep(Scripted(simulated.devices(2))).trials()
     assert list(after.time_us[: len(before)]) == list(before.time_us)
     assert len(after) == 64
+
+
+def test_the_best_config_wins_though_it_was_timed_in_a_busy_moment(sweep, monkeypatch):
+    def script(config, info):
+        busy = config == BEST and not farm.jobs("contest")
+        return (100 if config == BEST else 110 + config["x"] + 5 * config["y"]) * (1 + busy / 6)
+
+    monkeypatch.setattr(simulated, "TARGET", Target("cpu", "any"))
+    farm = Scripted(simulated.devices(1))
+    assert winners(sweep(farm, script=script)) == {"simulated": BEST}

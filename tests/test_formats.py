@@ -1,5 +1,7 @@
 """What an earlier release stored still opens. Files in tests/stored are never written again."""
 
+import json
+
 import pytest
 import support
 
@@ -31,3 +33,14 @@ def test_a_run_of_format_1(run, tmp_path):
     ours = trials.query("target == 'hip:gfx942' and not baseline").trial.item()
     assert "s_endpgm" in run.show(ours)
     assert run.export(tmp_path / "out", trials=[ours])[0].trials
+
+
+def test_a_run_of_format_2_over_a_users_kernel(tmp_path):
+    run = tilefarm.open(support.stored_run(tmp_path / "run", 2))
+    trials = run.trials()
+    assert list(trials.status) == ["ok", "ok", "wrong_result"]
+    assert list(trials["metric_floats/us"][:2]) == pytest.approx(list(64 / trials.time_us[:2]))
+    assert "joined" in set(run.events().kind)
+    assert "tilefarm_entry" in run.show(2)
+    (winner,) = json.loads(run.export(tmp_path / "w.json", trials=[2]).read_text())["winners"]
+    assert (winner["size"], winner["options"]) == ({"n": 64}, ["-DSTEP=2"])

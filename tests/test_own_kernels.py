@@ -335,3 +335,13 @@ def test_the_emulator_has_the_shuffles_that_users_write(sweep, mode, clamp, lane
     launch = {"workgroup_size": 32, "workgroup_count": 1}
     study = own.study(sweep(text, [array("y", "int32", 32, "out")], reference, "k.ll", launch))
     assert own.outcome(study).message == "emulated 1 of 1 workgroups"
+
+
+def test_an_edit_of_the_metrics_reaches_the_stored_trials(sweep, tmp_path):
+    keys = sweep("void k(void) {}", [], space={"N": [3]})
+    with LocalFarm() as farm:
+        for metrics in ({"old": "N"}, {"new": "2 * N"}):
+            run = api.run_on(farm, keys | {"metrics": metrics}, tmp_path / "run", None, False)
+    assert run.trials().filter(regex="^(trial|metric_)").to_dict("records") == [
+        {"trial": 1, "metric_new": 6}
+    ]

@@ -58,3 +58,18 @@ def test_the_baseline_stays_unless_it_is_beaten():
     for seed in range(10):
         final = decided(seed, 10, 10, 10, 10, 11)
         assert (final.verdict, final.trial, final.speedup) == ("same", 1, 1.0)
+
+
+def test_trials_that_a_busy_moment_may_have_slowed_join_the_finals_while_that_is_cheap():
+    def outsiders(scale, share=1):
+        times = [*range(100, 106), *range(130, 170, 2)]
+        trials = [
+            Trial("s", {"x": t}, "native", False, "ok", 0, time_us=t * scale, kernel=str(t))
+            for t in times
+        ]
+        found = finals.outsiders(trials, finals.finalists(trials), 1.5, share)
+        return [trial.config["x"] for trial in found]
+
+    assert outsiders(1) == list(range(130, 150, 2))
+    assert outsiders(1, share=1 / 7) == [130, 132]
+    assert outsiders(1000) == [130]

@@ -187,10 +187,7 @@ def _whole(entry: _Entry) -> Outcome:
         {"samples": len(block.samples_us), "device": block.device, **block.conditions}
         for block in entry.blocks
     ]
-    conditions: dict[str, Any] = {comparison.BLOCKS: blocks}
-    for name in ("clock_mhz", "memory_mhz"):
-        if clocks := [block[name] for block in blocks if name in block]:
-            conditions[name] = statistics.median(clocks)
+    conditions: dict[str, Any] = {comparison.BLOCKS: blocks, **comparison.median_clocks(blocks)}
     if reasons := {block["throttled"] for block in blocks if block.get("throttled")}:
         conditions["throttled"] = ", ".join(
             sorted({r for each in reasons for r in each.split(", ")})

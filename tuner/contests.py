@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tilefarm.errors import TilefarmError
+from tilefarm.results.comparison import ONE_MOMENT
 from tilefarm.results.rows import Trial
 from tilefarm.tuner import drift, finals, records
 from tilefarm.tuner.standing import Standing
@@ -20,7 +21,10 @@ def of_card(
     for standing in standings:
         groups[standing.study.group].append(standing)
     for group in groups.values():
-        own = {standing: finals.finalists(standing.past.trials, later) for standing in group}
+        doubt, own = ONE_MOMENT[not group[0].study.target.is_gpu], {}
+        for standing in group:
+            leaders = finals.finalists(trials := standing.past.trials, later)
+            own[standing] = leaders + finals.outsiders(trials, leaders, doubt, 1 / len(group))
         yield from (_hold(trying, standing, own, note) for standing in group)
 
 

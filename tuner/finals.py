@@ -8,7 +8,8 @@ from tilefarm.results.rows import Final, Trial
 from tilefarm.tuner.drift import EVERY
 from tilefarm.workers import timing
 
-FINALISTS = 6
+FINALISTS, OUTSIDERS = 6, 14
+OUTSIDERS_SECONDS = 4.0  # for checking and timing them
 TIE = 1.03  # However noisy the times, a finalist this much slower than the fastest is not tied.
 
 
@@ -31,15 +32,47 @@ def finalists(
     def hoped(trial: Trial) -> float:
         return min(trial.adjusted_us or 0, (trial.time_us or 0) / drift_after(trial))
 
-    timed = [t for t in trials if t.time_us is not None and not t.baseline]
-    timed.sort(key=lambda trial: key_of(trial.config))  # The order of arrival settles nothing.
+    timed = _timed(trials)
     # The drift is itself measured, and may be wrong. So the bare times get every other place.
     ranks = zip(sorted(timed, key=sure), sorted(timed, key=lambda t: t.time_us or 0), strict=True)
     leading = list(dict.fromkeys(binary_of(t) for rank in ranks for t in rank))[:FINALISTS]
     to_beat = min(map(sure, timed), default=0)
     leading += map(binary_of, sorted((t for t in timed if hoped(t) < to_beat), key=hoped)[:EVERY])
+    return _named(timed, leading)
+
+
+def outsiders(
+    trials: Sequence[Trial], leaders: Sequence[Trial], doubt: float, share: float
+) -> list[Trial]:
+    """Those that a busy moment may have kept from the lead, by making them `doubt` times as slow.
+
+    They get this `share` of the places and of the time that there are for such trials.
+    """
+    timed, taken, seconds = _timed(trials), {binary_of(trial) for trial in leaders}, 0.0
+    limit_us, found = doubt * min((t.time_us or 0 for t in timed), default=0), list[str]()
+    for trial in sorted((t for t in timed if _least_us(t) < limit_us), key=_least_us):
+        if (binary := binary_of(trial)) not in taken:
+            seconds += trial.busy_s + timing.FINAL_ROUNDS[0] * _least_us(trial) / 1e6
+            if len(found) >= share * OUTSIDERS or seconds > share * OUTSIDERS_SECONDS:
+                break
+            taken.add(binary)
+            found.append(binary)
+    return _named(timed, found)
+
+
+def _least_us(trial: Trial) -> float:
+    return min(trial.samples_us, default=trial.time_us or 0)
+
+
+def _timed(trials: Sequence[Trial]) -> list[Trial]:
+    """By config, for the order of arrival settles nothing."""
+    timed = (t for t in trials if t.time_us is not None and not t.baseline)
+    return sorted(timed, key=lambda trial: key_of(trial.config))
+
+
+def _named(timed: Sequence[Trial], binaries: Sequence[str]) -> list[Trial]:
     first = {binary_of(trial): trial for trial in reversed(timed)}
-    return [first[binary] for binary in dict.fromkeys(leading)]
+    return [first[binary] for binary in dict.fromkeys(binaries)]
 
 
 def decide(

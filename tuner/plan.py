@@ -51,7 +51,7 @@ def make(file: SweepFile, farm: Farm, earlier: Mapping[str, Contest] | None = No
         if iree_dump.is_dump(loaded.mlir):
             dumped = File(Path(loaded.name).name, loaded.mlir)
             return _of_own(file, dump_plan.read(file, dumped, local), farm)
-        kinds = {name.partition(":")[0] for name in sweep.targets} or set(KINDS)
+        kinds = sweep.kinds or set(KINDS)
         devices, extracted = farm.discover(sorted(kinds)), loaded.extracted
         cards = _cards(sweep.targets or _default_targets(devices, extracted), devices)
         if extracted:
@@ -98,7 +98,7 @@ def make(file: SweepFile, farm: Farm, earlier: Mapping[str, Contest] | None = No
 
 
 def _of_own(file: SweepFile, own: Own, farm: Farm) -> Plan:
-    wanted = {name.partition(":")[0] for name in file.sweep.targets} or kinds_of(own.recipe)
+    wanted = file.sweep.kinds or kinds_of(own.recipe)
     devices = farm.discover(sorted(wanted))
     cards = _cards(kernel_plan.targets(file, own.recipe, devices), devices)
     studies = kernel_plan.studies(file, own, cards, farm)

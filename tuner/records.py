@@ -34,6 +34,7 @@ def put_sweep(store: Store, sweep: "Sweep") -> None:
 
 def put_plan(store: Store, plan: "Plan") -> None:
     with store.transaction():
+        _follow_metrics(store, plan)
         origins = [*plan.programs.values(), *(study.origin for study in plan.studies)]
         blobs = {key: put(store, each) for key, each in {id(o): o for o in origins}.items()}
         programs = {pair: blobs[id(program)] for pair, program in plan.programs.items()}
@@ -54,6 +55,15 @@ def put_plan(store: Store, plan: "Plan") -> None:
         store.put_fact("programs", [[*pair, digest] for pair, digest in programs.items()])
         store.put_fact("studies", [study.key for study in plan.studies])
         store.put_fact("skipped", plan.skipped)
+
+
+def _follow_metrics(store: Store, plan: "Plan") -> None:
+    """After an edit of `metrics`, the stored trials get them as they are now."""
+    if store.fact("sweep", {}).get("metrics", {}) != plan.file.sweep.metrics:
+        for study in plan.studies:
+            for trial in store.trials(study.key):
+                if trial.time_us:
+                    store.put_metrics(trial.trial, study.metrics(trial.config, trial.time_us))
 
 
 def subject(store: Store) -> "Subject":

@@ -177,6 +177,11 @@ class Sweep(Section):
     timing: Timing = _key(Timing(), "How kernels are timed.")
     tolerance: Tolerance | None = _key(None, "By default it follows the types and the sizes.")
 
+    @property
+    def kinds(self) -> set[str]:
+        """Of its targets."""
+        return {name.partition(":")[0] for name in self.targets}
+
     @model_validator(mode="after")
     def _one_subject(self) -> Self:
         given = [key for key in ("input", "kernel", "recorded") if getattr(self, key) is not None]
