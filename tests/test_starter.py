@@ -8,6 +8,7 @@ from tilefarm.tuner import signature, starter, sweep_file
 KERNELS = {
     "k.c": "/* void old(int a) { */ static void helper(int a) {}\n"
     "void k(const int n,\n  float a, const float *restrict x, double y[]) {}",
+    "k.cpp": 'extern "C" void k(std::size_t n, float a, const float* x, double* __restrict y) {}',
     "k.cu": 'extern "C" __global__ void __launch_bounds__(f(1)) k(int n, float a,\n'
     "const float* __restrict__ x, // the input\n double *y)\n{}",
     "k.ll": "define internal void @helper() {\n}\ndefine ptx_kernel void @k(i32 %n, float %a, "
@@ -20,7 +21,8 @@ KERNELS = {
 def test_a_kernels_arguments_come_from_its_signature(tmp_path, name, encoding):
     (tmp_path / name).write_text(KERNELS[name], encoding, newline="\r\n")
     kernel = sweep_file.load(starter.write(tmp_path / name)).sweep.kernel
-    assert (kernel.source, kernel.name, bool(kernel.workgroup_size)) == (name, "k", name != "k.c")
+    on_gpu = name in ("k.cu", "k.ll")
+    assert (kernel.source, kernel.name, bool(kernel.workgroup_size)) == (name, "k", on_gpu)
     found = [(each.name, each.shape is not None, each.access) for each in kernel.arguments]
     assert found == [
         ("n", False, "in"),

@@ -41,7 +41,8 @@ def _hold(
     earlier = store.final(study.key)
     if earlier and set(earlier.samples_us) == {str(trial.trial) for trial in entrants}:
         return
-    note(f"{study.title}: timing the finalists against the baseline")
+    if len(entrants) > 1:
+        note(f"{study.title}: timing the finalists against the baseline")
     distinct = {finals.binary_of(trial): trial for trial in entrants}
     kernels = [records.kernel(store, trial) for trial in distinct.values()]
     try:

@@ -30,6 +30,7 @@ class Sampler(optuna.samplers.BaseSampler):
     """
 
     spare = 0  # as for `Guide.ask`
+    stops = True  # Outside `optimize` there is nothing to stop, and finding out can take a second.
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class Sampler(optuna.samplers.BaseSampler):
         values: Sequence[float] | None,
     ) -> None:
         with self._lock:
-            if self._space and self._guide and self._guide.exhausted():
+            if self.stops and self._space and self._guide and self._guide.exhausted():
                 with contextlib.suppress(RuntimeError):  # It raises outside `optimize`.
                     study.stop()
 

@@ -64,6 +64,7 @@ class Search:
             if (sampler := sampler_for(choice, seed)) is None:
                 tried = Source([t.config for t in data], [t.adjusted_us for t in data])
                 sampler, data = Sampler(space, seed, history, tried), []
+                sampler.stops = False
             self._study, self._distributions = rebuild("search", space.values(), data, sampler)
 
     def ask(self, hurried: bool = False) -> Config | None:

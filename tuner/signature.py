@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tilefarm.codegen.llvm import spelling
-from tilefarm.codegen.source import llvm_ir, ptx
+from tilefarm.codegen.source import ENDINGS, llvm_ir, ptx
 
 _C_TYPES = {  # The first pattern that a declaration holds gives its type.
     r"(__nv_|__hip_|hip_)bfloat16|__bf16": "bfloat16",
@@ -44,7 +44,7 @@ def signatures(text: str, suffix: str) -> list[Signature]:
     elif suffix == ".ptx":
         read, lists = _ptx, ptx.parameters(text)
     else:
-        read, lists = _c, _c_parameters(text, on_gpu=suffix in (".cu", ".hip"))
+        read, lists = _c, _c_parameters(text, on_gpu=ENDINGS.get(suffix) in ("cuda", "hip"))
     found = []
     for name, listed in lists.items():
         parts = [part.strip() for part in re.sub(r"\([^()]*\)", "", listed).split(",")]

@@ -5,13 +5,16 @@ import os
 import re
 from pathlib import Path
 
+from tilefarm.codegen import source
 from tilefarm.codegen.iree import onnx_model
+from tilefarm.codegen.source import llvm_ir
+from tilefarm.codegen.source.recipe import TEMPLATED
 from tilefarm.errors import InputError
 from tilefarm.tuner import signature
 from tilefarm.tuner.signature import Argument, Signature
 
 MODELS = (".mlir", ".mlirbc", ".onnx")
-KERNELS = (".c", ".cu", ".hip", ".ll", ".ptx")
+KERNELS = tuple(source.ENDINGS)
 SWEEPS = (".yaml", ".yml")
 READ_BYTES = 1 << 20  # of a kernel, in which to look for its signature
 
@@ -85,7 +88,8 @@ def write(file: Path, out: Path | None = None) -> Path:
 
 def _neighbour(sweep: Path) -> Path | None:
     """The model or kernel that has the sweep's name, or else the only one in its folder."""
-    found = [path for path in sweep.parent.iterdir() if path.suffix in MODELS + KERNELS]
+    endings = {*MODELS, *KERNELS} - {".cuh"}  # A header lies beside its kernel.
+    found = [path for path in sweep.parent.iterdir() if path.suffix in endings]
     found = [path for path in found if path.stem == sweep.stem] or found
     return found[0] if len(found) == 1 else None
 
@@ -124,8 +128,10 @@ def _kernel(path: Path, named: str) -> str:
     arrays = any(argument.array for argument in kernel.arguments)
     # With several integers, the arrays are more likely matrices than vectors.
     size, shape = (256, "SIZE, SIZE") if len(lengths) > 1 else (1 << 20, "SIZE")
-    launch = ""
-    if path.suffix in (".cu", ".hip", ".ptx") or re.search(r"(ptx|amdgpu)_kernel|nvvm", text):
+    launch, language = "", source.ENDINGS[path.suffix]
+    if language in ("cuda", "hip", "ptx") or (
+        language == "llvm" and llvm_ir.kind_of(text) != "cpu"
+    ):
         block = next((name for name in space if re.search("block|thread", name, re.I)), 256)
         count = f"ceil(SIZE / {block})" if arrays or lengths else 1
         launch = _LAUNCH.format(block=block, count=count)
@@ -137,7 +143,7 @@ def _kernel(path: Path, named: str) -> str:
         others=f"  # or {', '.join(other.name for other in others)}" if others else "",
         arguments=listed or " []  # as in {name: x, dtype: float32, shape: [1024], access: out}",
         launch=launch,
-        how="${NAME}" if path.suffix in (".ll", ".ptx") else "a macro",
+        how="${NAME}" if language in TEMPLATED else "a macro",
         sizes=("" if arrays or lengths else "# ") + _SIZES.format(f"SIZE: {size}"),
         space=f"space:{''.join(lines)}"
         if space

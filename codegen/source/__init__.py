@@ -27,8 +27,8 @@ _MODULES = {
     "dataflow": "dataflow.lowering",
     "iree": "source.iree_dump",
 }
-_ENDINGS = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda"}
-_ENDINGS |= {".hip": "hip", ".ll": "llvm", ".ptx": "ptx"}
+ENDINGS = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda"}
+ENDINGS |= {".hip": "hip", ".ll": "llvm", ".ptx": "ptx"}
 _MARKS = {
     "dataflow": r'"dataflow\.graph"',
     "llvm": r"^[ \t]*define [^@\n]*@",
@@ -44,7 +44,7 @@ def compiler(language: str) -> ModuleType:
 def language_of(file: File) -> str | None:
     """By its ending or, for a compiler's dump, by its text."""
     marked = (language for language, mark in _MARKS.items() if re.search(mark, file.text, re.M))
-    return _ENDINGS.get(PurePath(file.path).suffix.lower()) or next(marked, None)
+    return ENDINGS.get(PurePath(file.path).suffix.lower()) or next(marked, None)
 
 
 def kinds(recipe: Recipe) -> tuple[str, ...]:

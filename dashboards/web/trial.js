@@ -114,6 +114,10 @@ function showTrials(study, search) {
       column.value,
       optional((value) => (Number.isInteger(value) ? String(value) : digits(value))),
     );
+  // Another template's parameters are empty in the first rows, so they come last.
+  const leader = search.rows.find((row) => !row.baseline),
+    rank = ({ name, code }) => (name === "template" ? 0 : leader && code(leader) < 0 ? 2 : 1);
+  const parameters = [...search.parameters].sort((a, b) => rank(a) - rank(b));
   const several = search.devices.filter(Boolean).length > 1;
   table(
     "trial-table",
@@ -124,7 +128,7 @@ function showTrials(study, search) {
       },
       badgeColumn("Status", (row) => marksOf(study, row)),
       timeColumn("Time", (row) => row.time_us),
-      ...search.parameters.map(({ name, value, levels }) => ({
+      ...parameters.map(({ name, value, levels }) => ({
         label: name,
         value,
         number: typeof levels[0] === "number",
