@@ -53,9 +53,8 @@ def trial_columns(
     columns: dict[str, Any] = {name: [] for name in [*joined, *floats]}
     db.execute("SAVEPOINT columns")  # All of them are read at one moment of a running sweep.
     try:
-        for start in range(
-            0, db.execute("SELECT max(trial) FROM trials").fetchone()[0] or 0, BATCH
-        ):
+        (last,) = db.execute("SELECT coalesce(max(trial), 0) FROM trials").fetchone()
+        for start in range(0, last, BATCH):
             batch = f"trials WHERE trial BETWEEN {start + 1} AND {start + BATCH}"  # in its order
             texts = db.execute(f"SELECT {', '.join(joined.values())} FROM {batch}").fetchone()
             rows = db.execute(f"SELECT {', '.join(floats)} FROM {batch}")

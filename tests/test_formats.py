@@ -1,11 +1,14 @@
 """What an earlier release stored still opens. Files in tests/stored are never written again."""
 
 import json
+import math
 
 import pytest
 import support
 
 import tilefarm
+from tilefarm.results import bulk
+from tilefarm.results.rows import Trial
 from tilefarm.results.store import FORMAT, Store
 
 
@@ -44,3 +47,17 @@ def test_a_run_of_format_2_over_a_users_kernel(tmp_path):
     assert "tilefarm_entry" in run.show(2)
     (winner,) = json.loads(run.export(tmp_path / "w.json", trials=[2]).read_text())["winners"]
     assert (winner["size"], winner["options"]) == ({"n": 64}, ["-DSTEP=2"])
+
+
+def test_trials_read_in_bulk_are_those_that_were_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(bulk, "BATCH", 2)
+    odd = 'a "b", \\ \0 \n é 😀'
+    with Store(tmp_path, write=True) as store, store.transaction():
+        for n in (1, 2, 3, 7, 8):  # Baselines that were replaced leave gaps.
+            timed = {"time_us": n / 3, "samples_us": [1.5] * n, "conditions": {"high": math.inf}}
+            config = {odd: [odd, 2**70, 0.1, True][n % 4], "n": n}
+            store.put(Trial("s", config, "", False, "ok", 1e9 / 7, odd, trial=n, **timed))
+        columns, trials = store.trial_columns(), store.trials()
+    assert columns.pop("samples") == [1, 2, 3, 7, 8]
+    assert columns == {name: [getattr(trial, name) for trial in trials] for name in columns}
+    assert set(vars(trials[0])) - set(columns) == {"samples_us"}

@@ -1,8 +1,7 @@
-"""Settles a user's kernel's arguments at each size, and finds the function that checks them."""
+"""Settles the arguments of a user's kernel at each size."""
 
-import ast
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,18 @@ import ml_dtypes
 import numpy as np
 
 from tilefarm.codegen import dtypes
-from tilefarm.codegen.source import includes
-from tilefarm.errors import InputError, suggest, unreadable
+from tilefarm.errors import InputError, unreadable
 from tilefarm.tuner.kernel_names import Size, evaluate
 from tilefarm.tuner.kernel_names import known as known
 from tilefarm.tuner.kernel_names import sizes_of as sizes_of
+from tilefarm.tuner.kernel_reference import script as script
 from tilefarm.tuner.sizes import values_in as values_in
 from tilefarm.tuner.sweep import KernelArgument
 from tilefarm.tuner.sweep_file import SweepFile
 from tilefarm.tuner.sweep_file import tolerance_of as tolerance_of
 from tilefarm.tuner.sweep_yaml import Place
 from tilefarm.workers.case import MAX_BYTES
-from tilefarm.workers.given import Argument, Script
+from tilefarm.workers.given import Argument
 
 DEFAULT_HIGH = 100  # Integers with no `high` are below this.
 
@@ -153,26 +152,3 @@ def setups_of(
     arguments = Arguments(file, listed)
     settled = [(size, *arguments.settle(size)) for size in sizes]
     return [Setup(size, arguments.with_files(found), names) for size, found, names in settled]
-
-
-def script(file: SweepFile, given: str, names: Iterable[str]) -> Script:
-    """`given` is FILE:FUNCTION. `names` is what the function may take."""
-    path, _, function = given.rpartition(":")
-    with file.blamed(("kernel", "reference")):
-        if not path or not function.isidentifier():
-            raise InputError(f"should be FILE.py:FUNCTION, not {given!r}")
-        text = includes.read(file.resolve(path))
-        try:
-            tree = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            line = getattr(error, "lineno", None) or 1
-            raise InputError(f"{path}:{line}: {getattr(error, 'msg', error)}") from None
-        defined = {node.name: node.args for node in tree.body if isinstance(node, ast.FunctionDef)}
-        if function not in defined:
-            raise InputError(f"{path} defines no {function}. {suggest(function, defined)}")
-        taken, options = defined[function].args, list(names)
-        for each in taken[: len(taken) - len(defined[function].defaults)]:
-            if each.arg not in options:
-                hint = suggest(each.arg, options)
-                raise InputError(f"{function} takes {each.arg}, which is no argument. {hint}")
-    return Script(path, text, function)

@@ -13,7 +13,12 @@ from tilefarm.codegen.llvm.amdgpu import PRELOADING_CHIPS
 from tilefarm.codegen.source import formula, llvm_ir
 from tilefarm.codegen.source.recipe import Recipe, Unit
 from tilefarm.codegen.targets import Target
-from tilefarm.tuner import graph_plan, kernel_arguments, kernel_recipe, kernel_space
+from tilefarm.tuner import (
+    graph_plan,
+    kernel_recipe,
+    kernel_reference,
+    kernel_space,
+)
 from tilefarm.tuner.farm import Farm, Job
 from tilefarm.tuner.kernel_arguments import Setup, setups_of
 from tilefarm.tuner.kernel_names import evaluate, known, sizes_of
@@ -42,7 +47,7 @@ def read(file: SweepFile) -> Own:
     fixed, arguments = own.setups[0].names, own.setups[0].arguments or ()
     if section.reference:
         offered = [*fixed, *(argument.name for argument in arguments)]
-        own.reference = kernel_arguments.script(file, section.reference, offered)
+        own.reference = kernel_reference.script(file, section.reference, offered)
     if sweep.baseline:
         if sweep.baseline.dispatch or sweep.baseline.constants is not None:
             raise file.error(("baseline",), "takes the `arguments` of `kernel`, and no others")
