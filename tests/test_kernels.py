@@ -256,6 +256,22 @@ def test_a_cpu_with_avx2_alone(name):
         support.check(kernel, site.dispatch, launch, "cpu")
 
 
+@pytest.mark.parametrize("target", ["cpu", *support.GPU_TARGETS])
+@pytest.mark.parametrize("n", [10, 96, 300, 1000, 3584])
+def test_a_product_has_a_guess_however_few_its_rows(target, n):
+    (site,) = support.extract(programs.matmul("?", n, 512), target).sites
+    for rows in (1, 2, 3, 5, 16, 17, 200):
+        launch = support.launch_of(site, rows)
+        assert native.space(site.dispatch, support.target(target), launch).starts(), rows
+
+
+@pytest.mark.parametrize("cores", [2, 16, 64, 192])
+def test_a_product_has_a_guess_however_many_cores_share_it(cores):
+    target = dataclasses.replace(support.target("cpu"), cores=cores)
+    (site,) = support.extract(programs.matmul(128, 1536, 384)).sites
+    assert native.space(site.dispatch, target, support.launch_of(site)).starts()
+
+
 def lazy(size, dtype):
     """Zeros that take no memory until they are touched."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)

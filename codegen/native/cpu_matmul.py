@@ -1,5 +1,6 @@
 """Contractions on a CPU: the space of register tiles and cache blocks, and guesses in it."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
@@ -103,10 +104,11 @@ class CpuMatmul(Template[Settings]):
         m, n, k = (launch.value(x.extent) for x in (self.shape.m, self.shape.n, self.shape.k))
         wide = self.target.vector_registers >= 32
         shapes = [(8, 3), (6, 4), (4, 4), (8, 2)] if wide else [(6, 2), (4, 3), (4, 2), (3, 3)]
-        common: Config = {"vector_width": self.native_width, "unroll": 4, "tile_m": min(m, 128)}
+        common: Config = {"vector_width": self.native_width, "unroll": 4}
         common["pack_a"] = self.shape.a.op != "load" or self.shape.a.dtype in ("f16", "bf16")
+        streams = 8 if m == 1 and n > 256 else 4  # A lone row has all its sums side by side.
         few = [
-            {"register_m": min(m, 4), "register_n": 4, "panels": min(panels, n // 256)}
+            {"register_m": min(m, 4), "register_n": streams, "panels": min(panels, n // 256)}
             | {"block_k": block, "pack_a": False, "pack_b": m > 4, "prefetch": False}
             for panels, block in ((14, 8), (7, 16), (4, 32), (1, 64))
         ]
@@ -126,7 +128,16 @@ class CpuMatmul(Template[Settings]):
                 guess | direct | {"panels": -(-across // guess["register_n"])}
                 for guess in many[: len(shapes)]
             ]
-        return [{**common, **guess} for guess in (few + many[:6] if m <= 16 else many)]
+        batch = math.prod(launch.value(loop.extent) for loop in self.shape.batch)
+        wanted = self.fewest_workgroups(launch)
+
+        def tile_m(guess: dict[str, int]) -> int:
+            """The tallest tile that leaves every core a workgroup."""
+            columns = batch * -(-across // max(1, guess["panels"] * guess["register_n"]))
+            return next((t for t in (128, 64, 32, 16) if columns * -(-m // t) >= wanted), 8)
+
+        chosen = few + many[:6] if m <= 16 else many
+        return [{**common, **guess, "tile_m": min(m, tile_m(guess))} for guess in chosen]
 
     def emit(self, b: CpuBuilder, s: Settings) -> None:
         Writer(self, b, s).workgroup()

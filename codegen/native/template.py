@@ -95,10 +95,13 @@ class Template(Family, Generic[Settings]):
             return False
         if self.target.is_gpu:
             return True
-        # CPU kernels are timed on one thread, but must leave work for the others.
         groups = math.prod(-(-extent(loop) // tile) for loop, tile in self.tiles(s).items())
+        return groups >= self.fewest_workgroups(launch)
+
+    def fewest_workgroups(self, launch: Launch) -> int:
+        """CPU kernels are timed on one thread, but must leave work for the others."""
         wanted = min(max(4, self.target.cores), _work(self.dispatch, launch) // SMALLEST_SHARE)
-        return groups >= min(wanted, math.prod(map(extent, self.dispatch.loops)) // 256)
+        return min(wanted, math.prod(_extent(launch, loop) for loop in self.dispatch.loops) // 256)
 
     def features(self, config: Config, launch: Launch) -> Mapping[str, float]:
         tiles = self.tiles(self.read(config))
