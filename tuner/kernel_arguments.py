@@ -15,6 +15,7 @@ from tilefarm.tuner.kernel_names import Size, evaluate
 from tilefarm.tuner.kernel_names import known as known
 from tilefarm.tuner.kernel_names import sizes_of as sizes_of
 from tilefarm.tuner.kernel_reference import script as script
+from tilefarm.tuner.sizes import label_of as label_of
 from tilefarm.tuner.sizes import values_in as values_in
 from tilefarm.tuner.sweep import KernelArgument
 from tilefarm.tuner.sweep_file import SweepFile

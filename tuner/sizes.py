@@ -137,8 +137,8 @@ def labelled(
         yield label, float(weight), values
 
 
-def label_of(sizes: Mapping[str, float]) -> str:
-    return ",".join(f"{name}={value}" for name, value in sizes.items()) or "static"
+def label_of(values: Mapping[str, float]) -> str:
+    return ",".join(f"{name}={value}" for name, value in values.items()) or "static"
 
 
 def values_in(label: str) -> dict[str, float]:
