@@ -9,7 +9,7 @@ from pathlib import Path
 import tilefarm
 
 # What kernels are built and run with.
-PACKAGES = ("llvmlite", "iree-base-compiler", "iree-base-runtime", "nvidia-nvjitlink")
+PACKAGES = ("llvmlite", "iree-base-compiler", "iree-base-runtime", "nvidia-cuda-nvcc")
 
 
 @functools.cache

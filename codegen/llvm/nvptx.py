@@ -1,6 +1,15 @@
 """The NVIDIA lowering: LLVM IR to PTX, and PTX to a cubin."""
 
+import functools
+import os
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import llvmlite.binding as llvm
 
 from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.kernel import CompileError, Kernel
@@ -8,6 +17,7 @@ from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import I32, VOID, Index, Value, literal, raw
 from tilefarm.codegen.targets import STATIC_SHARED_BYTES, Target
+from tilefarm.errors import TilefarmError
 
 
 def symbol_of(name: str) -> str:
@@ -27,27 +37,40 @@ def resources_of(log: str, symbol: str = "") -> dict[str, int]:
     return {k: max(map(int, re.findall(p, log)), default=0) for k, p in patterns.items()}
 
 
+@functools.cache
+def ptxas() -> str:
+    """The path of NVIDIA's assembler: that of the `nvidia-cuda-nvcc` wheel, or else a toolkit's."""
+    folders = [
+        *(str(Path(root, "nvidia", "cu13", "bin")) for root in sys.path),
+        *os.get_exec_path(),
+    ]
+    if not (found := shutil.which("ptxas", path=os.pathsep.join(folders))):
+        raise TilefarmError(
+            "NVIDIA targets need ptxas: install the package nvidia-cuda-nvcc==13.0.*"
+        )
+    return found
+
+
+@functools.cache
+def ptxas_version() -> str:
+    said = subprocess.run([ptxas(), "--version"], capture_output=True, text=True, check=True)
+    return re.findall(r"\bV([\d.]+)", said.stdout)[0]
+
+
 def assemble(ptx: bytes, chip: str, symbol: str = "") -> tuple[bytes, dict[str, int]]:
-    """A cubin and its resources. nvJitLink holds ptxas, and needs no driver."""
-    from cuda.bindings import nvjitlink
+    """A cubin and its resources. The PTX is compiled as a whole program, as the driver does it.
 
-    options = [f"-arch={chip}", "-Xptxas=-v", "-no-cache"]
-    link = nvjitlink.create(len(options), options)
-
-    def fetch(what: str) -> bytes:
-        data = bytearray(getattr(nvjitlink, f"get_{what}_size")(link))
-        getattr(nvjitlink, f"get_{what}")(link, data)
-        return bytes(data)
-
-    try:
-        nvjitlink.add_data(link, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
-        nvjitlink.complete(link)
-        cubin, log = fetch("linked_cubin"), fetch("info_log").decode()
-    except nvjitlink.nvJitLinkError as error:
-        raise CompileError(fetch("error_log").decode().strip("\0\n") or str(error)) from None
-    finally:
-        nvjitlink.destroy(link)
-    return cubin, resources_of(log, symbol)
+    PTX whose `.target` is a variant of the chip, such as `sm_90a`, is assembled for that variant.
+    """
+    if variant := re.search(rf"\.target\s+({chip}[af])\b".encode(), re.sub(rb"//.*", b"", ptx)):
+        chip = variant[1].decode()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_bytes(ptx)
+        command = [ptxas(), f"-arch={chip}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise CompileError(done.stderr.strip() or f"ptxas ended with status {done.returncode}")
+        return Path(folder, "kernel.cubin").read_bytes(), resources_of(done.stderr, symbol)
 
 
 class NvptxBuilder(GpuBuilder):
@@ -82,6 +105,10 @@ class NvptxBuilder(GpuBuilder):
         everyone, xor, last_lane = (literal(I32, n) for n in (-1, distance, 31))
         return self.call("llvm.nvvm.shfl.sync.bfly.i32", I32, everyone, word, xor, last_lane)
 
+    def machine(self) -> llvm.TargetMachine:
+        """LLVM's code generator. A subclass may ask for a variant of the chip, or for newer PTX."""
+        return backend.machine_for(self.target)
+
     def compile(self) -> Kernel:
         self.function.calling_convention = "ptx_kernel"
         self.function.attributes.add(f'"nvvm.maxntid"="{self.threads}"')
@@ -89,7 +116,7 @@ class NvptxBuilder(GpuBuilder):
             # The cap overrides what the workgroup's size would allow, so it must not exceed that.
             cap = min(int(cap), self.target.thread_registers(self.threads))
             self.function.attributes.add(f'"nvvm.maxnreg"="{cap}"')
-        machine = backend.machine_for(self.target)
+        machine = self.machine()
         module = backend.optimise(self.finish(), machine)
         text = str(module)
         ptx = machine.emit_assembly(module)

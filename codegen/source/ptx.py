@@ -1,6 +1,5 @@
 """PTX, whole or as an excerpt with no header."""
 
-import importlib.metadata
 import math
 import re
 
@@ -9,13 +8,13 @@ from tilefarm.codegen.llvm import nvptx
 from tilefarm.codegen.source.recipe import Recipe, Unit
 from tilefarm.codegen.targets import Target
 
-NEWEST_VERSION = "9.0"  # that nvJitLink 13.0 reads; it has every instruction of the older ones
+NEWEST_VERSION = "9.0"  # that ptxas 13.0 reads; it has every instruction of the older ones
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
 _PARAMETER = re.compile(r"\.([busf])(\d+)\b(.*?)(?:\[(\d+)\])?\s*$", re.S)
 
 
 def version(recipe: Recipe) -> str:
-    return f"nvJitLink {importlib.metadata.version('nvidia-nvjitlink')}"
+    return f"ptxas {nvptx.ptxas_version()}"
 
 
 def _entries(text: str) -> dict[str, tuple[str, str]]:
