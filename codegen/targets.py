@@ -4,16 +4,20 @@ from dataclasses import dataclass
 
 from tilefarm.errors import InputError, suggest
 
-CUDA_CHIPS = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120")
+CUDA_CHIPS = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120")
 CDNA_CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950")
-RDNA_CHIPS = ("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "gfx1201")
+RDNA_CHIPS = (
+    *("gfx1030", "gfx1031", "gfx1032"),
+    *("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"),
+    *("gfx1200", "gfx1201"),
+)
 NAMES = (
     "cpu",
     *(f"cuda:{chip}" for chip in CUDA_CHIPS),
     *(f"hip:{chip}" for chip in CDNA_CHIPS + RDNA_CHIPS),
 )
-# Later chips have more than sm_80, but IREE is told that they have its limits.
-_SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 163, "sm_100": 163}
+_SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "gfx950": 160}
+_SHARED_KIB |= dict.fromkeys(["sm_90", "sm_100", "sm_110"], 227)
 STATIC_SHARED_BYTES = 48 << 10  # Beyond this, a CUDA kernel gets its shared memory at launch.
 MAX_WORKGROUP_SIZE = 1024
 MAX_WORKGROUP_COUNT = 2**31 - 1
@@ -68,7 +72,10 @@ class Target:
 
     def thread_registers(self, workgroup_size: int) -> int:
         """The most 32-bit registers that each thread of a GPU workgroup can have."""
-        return min(255, 65536 // workgroup_size)
+        if self.kind == "cuda":
+            return min(255, 65536 // workgroup_size)
+        # A workgroup spreads over four SIMDs, each with 128 KiB of registers, or 64 on gfx908.
+        return min(256, (65536 if self.chip == "gfx908" else 131072) // workgroup_size)
 
     def _has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -17,7 +17,7 @@ COMPILE_SECONDS = 3600
 MESSAGE_LINES = 12
 
 # IREE has no description of these chips. This one gives them the limits and matrix shapes of sm_80.
-_UNKNOWN_TO_IREE = {"sm_90": "+ptx78", "sm_100": "+ptx86"}
+_UNKNOWN_TO_IREE = {"sm_90": "+ptx78", "sm_100": "+ptx86", "sm_110": "+ptx90"}
 _CUDA_DEVICE = (
     '#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", '
     '{{iree_codegen.target_info = #iree_gpu.target<arch = "{chip}", features = "{ptx}", wgp = <'
@@ -27,6 +27,20 @@ _CUDA_DEVICE = (
     "subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 1024], "
     "max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = 166912, "
     "max_workgroup_counts = [2147483647, 65535, 65535]>>}}>]> : !hal.device"
+)
+# Nor of these. They get the limits of gfx1100, and its matrix shapes if they are of its family.
+_RDNA3_SHAPES = "mma = [<WMMAR3_F32_16x16x16_F16>, <WMMAR3_F32_16x16x16_BF16>], "
+_RDNA_UNKNOWN_TO_IREE = {"gfx1030": "", "gfx1031": "", "gfx1032": "", "gfx1102": _RDNA3_SHAPES}
+_RDNA_DEVICE = (
+    '#hal.device.target<"hip", [#hal.executable.target<"rocm", "rocm-hsaco-fb", {{abi = "hip", '
+    'iree_codegen.target_info = #iree_gpu.target<arch = "{chip}", features = "", wgp = <'
+    "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
+    "subgroup = shuffle|arithmetic, dot = dp4xi8toi32, {shapes}"
+    "subgroup_size_choices = [32, 64], max_workgroup_sizes = [1024, 1024, 1024], "
+    "max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = 65536, "
+    "max_workgroup_counts = [2147483647, 2147483647, 2147483647], "
+    "max_load_instruction_bits = 128, simds_per_wgp = 4, vgpr_space_bits = 8192>>, "
+    'ukernels = "none"}}>]> : !hal.device'
 )
 
 
@@ -58,6 +72,9 @@ def target_flags(target: Target) -> list[str]:
             f"--iree-llvmcpu-target-cpu={target.chip}",
             f"--iree-llvmcpu-target-cpu-features={target.features}",
         ]
+    if target.chip in _RDNA_UNKNOWN_TO_IREE:
+        device = _RDNA_DEVICE.format(chip=target.chip, shapes=_RDNA_UNKNOWN_TO_IREE[target.chip])
+        return [f"--iree-hal-target-device={device}"]
     if target.kind == "hip":
         return ["--iree-hal-target-device=hip", f"--iree-rocm-target={target.chip}"]
     if ptx := _UNKNOWN_TO_IREE.get(target.chip):
