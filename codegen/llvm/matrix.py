@@ -36,6 +36,10 @@ class MatrixUnit(ABC):
     def load(self, place: Place, k_inner: bool) -> Value:
         """This lane's part of a tile of either operand."""
 
+    def load_right(self, place: Place, k_inner: bool) -> Value:
+        """As `load`, into the registers that suit the right operand best."""
+        return self.load(place, k_inner)
+
     @abstractmethod
     def multiply(self, a: Value, b: Value, sums: Value) -> Value: ...
 
@@ -52,11 +56,21 @@ class MmaSync(MatrixUnit):
     def load(self, place: Place, k_inner: bool) -> Value:
         # Each lane names one row of one of four 8x8 matrices. The second and the fourth hold the
         # last eight rows or columns, and the last two hold the last eight steps of k.
-        row, late_outer, late_k = self.lane % 8, self.lane // 8 % 2 * 8, self.lane // 16 * 8
+        return self.b.vector(self._ldmatrix(place, k_inner, self.lane // 8 % 2, self.lane // 16))
+
+    def load_right(self, place: Place, k_inner: bool) -> Value:
+        # One instruction takes both halves of k from neighbouring registers, so those are read one
+        # after the other. In the order of `load`, ptxas has to move every word.
+        words = self._ldmatrix(place, k_inner, self.lane // 16, self.lane // 8 % 2)
+        return self.b.vector([words[i] for i in (0, 2, 1, 3)])
+
+    def _ldmatrix(self, place: Place, k_inner: bool, outer: Index, k: Index) -> list[Value]:
+        """`outer` and `k` are the halves of the tile, 0 or 1, in which this lane names a row."""
+        row, late_outer, late_k = self.lane % 8, outer * 8, k * 8
         pointer = place(late_outer + row, late_k) if k_inner else place(late_outer, late_k + row)
         name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'' if k_inner else '.trans'}.b16.p3"
         words = self.b.call(name, ir.LiteralStructType([I32] * 4), pointer)
-        return self.b.vector([self.b.code.extract_value(words, i) for i in range(4)])
+        return [self.b.code.extract_value(words, i) for i in range(4)]
 
     def multiply(self, a: Value, b: Value, sums: Value) -> Value:
         code, result = self.b.code, ir.LiteralStructType([F32] * 4)

@@ -98,7 +98,8 @@ class GpuMatrix(StagedTemplate[Settings]):
         columns = [(side + j) * TILE for j in range(s.register_n)]
 
         def load(stage: Stage, outer: Index, step: Index) -> Value:
-            return unit.load(lambda i, k: stage.place(outer + i, step + k), stage.layout.k_inner)
+            read = unit.load_right if stage is right else unit.load
+            return read(lambda i, k: stage.place(outer + i, step + k), stage.layout.k_inner)
 
         def multiply(step: Index, sums: Values) -> Values:
             lefts = [load(left, row, step) for row in rows]
