@@ -65,9 +65,14 @@ class Case:
     """
 
     def __init__(
-        self, dispatch: Dispatch, launch: Launch, fill: Callable[[int], np.ndarray]
+        self,
+        dispatch: Dispatch,
+        launch: Launch,
+        fill: Callable[[int], np.ndarray],
+        gpu: bool = True,
     ) -> None:
-        """`fill` gives the contents of each buffer that the dispatch reads."""
+        """`fill` gives the contents of each buffer that the dispatch reads. See `Reference` for
+        `gpu`."""
         self.dispatch, self.launch, self.regions = dispatch, launch, regions(dispatch, launch)
         self.images: list[np.ndarray] = []
         self.origins: list[int] = []
@@ -85,7 +90,7 @@ class Case:
             self.view(self.images, buffer)[:] = fill(buffer)
         buffers = {buffer: self.view(self.images, buffer) for buffer in read}
         try:
-            self.expected = Reference(dispatch, launch, buffers).outputs()
+            self.expected = Reference(dispatch, launch, buffers, gpu).outputs()
         except IndexError:
             raise TilefarmError("no inputs were found that keep its indices in range") from None
         for part in self.expected:
@@ -193,9 +198,9 @@ def agrees(
 
 
 @functools.lru_cache(maxsize=4)
-def cases(dispatch: Dispatch, launch: Launch) -> list[Case]:
+def cases(dispatch: Dispatch, launch: Launch, gpu: bool = True) -> list[Case]:
     """Ordinary inputs and then, if any are floats, inputs with NaN and infinity among them."""
     floats = any(dtypes.is_float(load.dtype) for load in dispatch.loads)
     inputs = Inputs(dispatch, launch)
     fills = (functools.partial(inputs.generate, special=special) for special in (False, True))
-    return [Case(dispatch, launch, fill) for fill in list(fills)[: 1 + floats]]
+    return [Case(dispatch, launch, fill, gpu) for fill in list(fills)[: 1 + floats]]

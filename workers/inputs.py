@@ -106,6 +106,10 @@ class Inputs:
         if buffer in self.positive:
             top = 2 ** (dtypes.bits_of(described.dtype) - 1) - 1
             data = np.abs(data) + 0.125 if floating else np.bitwise_and(data, top) | 1
+        if described.dtype == "f16":  # MI200's matrix instructions take subnormals for zeros.
+            tiny = np.finfo(np.float16).smallest_normal
+            small = (np.abs(data) < tiny) & (data != 0)
+            data[small] = np.copysign(tiny, data[small])
         if special and floating:
             count = min(len(SPECIALS), length // 8)
             data[rng.integers(0, max(1, length), count)] = rng.permutation(SPECIALS)[:count]

@@ -73,7 +73,8 @@ def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list
     if isinstance(problem, KernelProblem):
         found: list[Case] = [problem.case()]
     else:
-        found = cases(problem.dispatch, problem.launch)
+        on_gpu = kernel.geometry.subgroup_size is not None
+        found = cases(problem.dispatch, problem.launch, on_gpu)
     child.allow(seconds)
     if kernel.generator == "native" or problem.oracle or isinstance(problem, KernelProblem):
         return found, 1.0

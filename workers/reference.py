@@ -20,6 +20,9 @@ from tilefarm.workers.rounding import finite_size, roundoff
 
 CHUNK = 1 << 22  # points of the parallel loops that are evaluated at once
 SUM_ERROR = 2.5  # in units of roundoff * sqrt(terms) * the size of a partial sum
+# A matrix instruction cuts its f32 sum toward zero, by up to one unit in the last place, after as
+# few terms as these. Such errors all have one sign, so they grow with the count and not its root.
+TERMS_PER_CUT = 8
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,15 @@ class Expected:
 
 
 class Reference:
-    """Evaluates nodes with one array axis per loop."""
+    """Evaluates nodes with one array axis per loop.
 
-    def __init__(self, dispatch: Dispatch, launch: Launch, buffers: Mapping[int, Array]) -> None:
-        self.dispatch, self.launch, self.buffers = dispatch, launch, buffers
+    With `gpu`, the bounds allow for the rounding of matrix instructions.
+    """
+
+    def __init__(
+        self, dispatch: Dispatch, launch: Launch, buffers: Mapping[int, Array], gpu: bool = True
+    ) -> None:
+        self.dispatch, self.launch, self.buffers, self.gpu = dispatch, launch, buffers, gpu
         loops = [*dispatch.loops, *(reduction.args[0] for reduction in dispatch.reductions)]
         self.steps = {loop: range(launch.value(loop.extent)) for loop in loops}
         self.axes = {loop: axis for axis, loop in enumerate(self.steps)}
@@ -131,6 +139,9 @@ class Reference:
     def _dot(self, node: Expr) -> Bounded:
         """A sum of products, without an array that holds every product."""
         loop, (a, b) = node.args[0], map(self, node.args[1].args)
+        narrow = self._matrix_type(node)
+        if narrow == "f16":
+            a, b = _flushable(a), _flushable(b)
         axes = list(range(len(self.axes)))
         kept = [axis for axis in axes if axis != self.axes[loop]]
 
@@ -148,12 +159,31 @@ class Reference:
             node, total, dot(finite_size(a.value) ** 2, finite_size(b.value) ** 2), inherited
         )
 
+    def _matrix_type(self, node: Expr) -> str | None:
+        """The factors' type, if a GPU may give this sum to its matrix instructions."""
+        if not self.gpu or not _is_dot(node):
+            return None
+        a, b = ((x.args[0] if x.op == "extf" else x).dtype for x in node.args[1].args)
+        return a if a == b and a in ("f16", "bf16") else None
+
     def _summed(self, node: Expr, total: Array, squares: Array, inherited: Array | None) -> Bounded:
         """Rounding errors add up like a random walk, each in proportion to its partial sum."""
         terms = len(self.steps[node.args[0]])
         partial = finite_size(total) + np.sqrt(squares)
         error = SUM_ERROR * roundoff(node.dtype) * math.sqrt(terms) * partial
+        if self._matrix_type(node):
+            error = error + terms / TERMS_PER_CUT * 2 * roundoff("f32") * partial
         return rounded(total, node.dtype, error if inherited is None else error + inherited)
+
+
+def _flushable(factor: Bounded) -> Bounded:
+    """MI200's matrix instructions take a subnormal f16 for zero. A computed factor may be one."""
+    size = np.abs(factor.value)
+    subnormal = (size > 0) & (size < np.finfo(np.float16).smallest_normal)
+    if not subnormal.any():
+        return factor
+    lost = np.where(subnormal, size, 0)
+    return Bounded(factor.value, lost if factor.error is None else lost + factor.error)
 
 
 def _is_dot(reduction: Expr) -> bool:

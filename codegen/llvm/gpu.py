@@ -61,6 +61,8 @@ class GpuBuilder(Builder):
         return self.offset(self.shared, I8, start)
 
     def finish(self) -> str:
+        # The emulator reads this, to round as the chip does.
+        self.function.attributes.add(f'"target-cpu"="{self.target.chip}"')
         if self.scratch_bytes:
             kind = ir.ArrayType(I8, self.scratch_bytes - self.dynamic_shared_bytes)
             self.shared.value_type = kind

@@ -39,7 +39,7 @@ def _lookup(name: str, values: list[int]) -> list[str]:
 
 
 def _product(layout: Fragments, dtype: str) -> list[str]:
-    """From the vectors `%a` and `%b` of i16, and `%c`, to `%d`. Sums are not rounded on the way."""
+    """From the vectors `%a` and `%b` of i16, and `%c`, to `%d`."""
     lanes, sums = range(layout.lanes), f"<{layout.counts[2]} x float>"
     lines = ["%lane = call i32 @emu.lane()", "%box = call ptr @emu.mailbox()"]
 
@@ -68,10 +68,9 @@ def _product(layout: Fragments, dtype: str) -> list[str]:
             lines += [f"%{x}{i}.v = load <16 x float>, ptr %{x}{i}.p, align 4"]
         result = "%d" if i == layout.counts[2] - 1 else f"%d.{i}"
         lines += [
-            f"%p{i} = fmul <16 x float> %x{i}.v, %y{i}.v",
             f"%old{i} = extractelement {sums} %c, i32 {i}",
-            f"%new{i} = call reassoc float @llvm.vector.reduce.fadd"
-            f"(float %old{i}, <16 x float> %p{i})",
+            f"%new{i} = call float @emu.dot.{dtype}"
+            f"(<16 x float> %x{i}.v, <16 x float> %y{i}.v, float %old{i})",
             f"{result} = insertelement {sums} {total}, float %new{i}, i32 {i}",
         ]
         total = result

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tilefarm.codegen.llvm.spelling import from_words, size_of
-from tilefarm.workers.emulator import intrinsics
+from tilefarm.workers.emulator import intrinsics, tensor_core
 
 _TYPE = r"<\d+ x \w+>|\w+"
 _ACCESS = re.compile(
@@ -83,6 +83,7 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
             raise NotEmulated(f"the emulator cannot run: {line.strip()}")
         out.append(line)
     out += needed.values()
+    out += tensor_core.definitions(text, "\n".join(out))
     headers = [line for line in lines if re.match(r"define .*_kernel void", line)]
     out.append(_entry(max(headers, key=lambda line: f"@{symbol}(" in line)))
     # With one address space left, a cast between two is no cast at all.
