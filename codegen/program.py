@@ -1,9 +1,10 @@
 """A program as IREE cut it into dispatches for one target, and the file that holds some."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from tilefarm.codegen import codec
+from tilefarm.codegen import assumptions, codec
+from tilefarm.codegen.codec import SPARSE
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import Expr, evaluate
 from tilefarm.codegen.kernel import Kernel
@@ -31,6 +32,11 @@ class Call:
 
     constants: tuple[Expr, ...]
     workload: tuple[Expr, ...]
+    # What the program assumes of its inputs on the way here. IREE's guarantees rest on these.
+    conditions: tuple[Expr, ...] = field(default=(), metadata=SPARSE)
+
+    def allows(self, inputs: Mapping[Expr, int]) -> bool:
+        return all(evaluate(condition, inputs) for condition in self.conditions)
 
     def launch(self, inputs: Mapping[Expr, int]) -> Launch:
         return Launch(
@@ -76,6 +82,12 @@ class Site:
     choice: Choice | None = None
     other_pipelines: tuple[Choice, ...] = ()  # IREE's choices when it is denied its favourite
 
+    def realigned(self) -> "Site":
+        """The site with no more alignment than IREE guarantees. Only a stored one can have more."""
+        return replace(
+            self, dispatch=self.dispatch and assumptions.realigned(self.dispatch, self.source)
+        )
+
 
 @dataclass(frozen=True)
 class Program:
@@ -109,4 +121,5 @@ def read_extract(text: bytes, path: str) -> Extract:
         raise InputError(f"{path}: not a file that `tilefarm extract` wrote: {error}") from None
     if extract.format > FORMAT:
         raise InputError(f"{path}: format {extract.format} needs a newer tilefarm")
-    return extract
+    programs = (replace(p, sites=tuple(map(Site.realigned, p.sites))) for p in extract.programs)
+    return replace(extract, programs=tuple(programs))

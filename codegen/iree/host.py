@@ -1,14 +1,18 @@
 """Reads a program's host code: its arguments, and the numbers that each launch receives."""
 
+import contextlib
 from collections import defaultdict
+from functools import partial, reduce
 
 from iree.compiler import ir
 
-from tilefarm.codegen.expr import Expr, Unsupported
+from tilefarm.codegen import assumptions
+from tilefarm.codegen.expr import Expr, Unsupported, apply
 from tilefarm.codegen.iree.scalars import (
     MlirValue,
     Op,
     Scalars,
+    assumed,
     children,
     descendants,
     dtype_of,
@@ -28,6 +32,7 @@ class Host:
         self.calls: dict[str, list[Call]] = defaultdict(list)
         self.unknown: dict[str, str] = {}  # Why a dispatch's constants could not be followed.
         self.weights: dict[str, set[int]] = {}  # The bindings that are constants in every launch.
+        self._conditions: dict[Expr, None] = {}
         entry = self._functions[self.function]
         parameters = list(entry.regions[0].blocks[0].arguments)
         self.arguments = [
@@ -66,6 +71,8 @@ class Host:
         for op in descendants(function):
             if op.name == "stream.cmd.dispatch":
                 self._launch(op, scalars)
+            elif op.name == "util.assume.int":
+                self._assume(op, scalars)
             elif op.name == "hal.buffer_view.assert" and op.operands[0] in positions:
                 self._describe(op, positions[op.operands[0]])
             elif op.name == "util.call" and (name := op.attributes["callee"].value) not in stack:
@@ -80,11 +87,19 @@ class Host:
         fixed = {i for i, each in enumerate(resources) if "<constant>" in str(each.type)}
         self.weights[name] = fixed & self.weights.get(name, fixed)
         try:
-            call = Call(tuple(map(scalars, constants)), tuple(map(scalars, workload)))
+            numbers = (tuple(map(scalars, each)) for each in (constants, workload))
+            call = Call(*numbers, tuple(self._conditions))
         except Unsupported as reason:
             self.unknown[name] = f"its sizes are known only when the program runs: {reason}"
         else:
             self.calls[name].append(call)
+
+    def _assume(self, op: Op, scalars: Scalars) -> None:
+        for result in op.results:
+            # A number that is known only when the program runs says nothing about its sizes.
+            with contextlib.suppress(Unsupported):
+                cases = (each.holds(scalars(result)) for each in assumptions.read(assumed(result)))
+                self._conditions[reduce(partial(apply, "ori"), cases)] = None
 
     def _describe(self, check: Op, position: int) -> None:
         _, element, _, *sizes = (getattr(o.owner, "operation", None) for o in check.operands)

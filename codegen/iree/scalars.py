@@ -59,6 +59,13 @@ def segments(op: Op) -> list[list[MlirValue]]:
     return [[next(operands) for _ in range(n)] for n in op.attributes["operandSegmentSizes"]]
 
 
+def assumed(value: MlirValue) -> str:
+    """What IREE states of a number in each call, as text. Empty if it states nothing."""
+    if isinstance(value, ir.BlockArgument) or value.owner.operation.name != "util.assume.int":
+        return ""
+    return str(value.owner.operation.attributes["assumptions"][value.result_number])
+
+
 def dtype_of(kind: Any) -> str:
     """The element type of a tensor type, or the type of a scalar."""
     name = str(getattr(kind, "element_type", kind))

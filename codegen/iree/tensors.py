@@ -1,7 +1,6 @@
 """Reads a dispatch's tensor ops. A tensor becomes a function from indices to an expression."""
 
 import itertools
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from functools import cache
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from tilefarm.codegen import expr, indexing
+from tilefarm.codegen import assumptions, expr, indexing
 from tilefarm.codegen.dispatch import Buffer
 from tilefarm.codegen.expr import Expr, Unsupported, apply, const
 from tilefarm.codegen.iree.scalars import (
@@ -19,6 +18,7 @@ from tilefarm.codegen.iree.scalars import (
     Scalars,
     affine,
     arithmetic,
+    assumed,
     children,
     dtype_of,
     segments,
@@ -73,10 +73,12 @@ class Tensors:
         offsets, dims = segments(subspan)
         shape = self.scalars.mixed(kind.shape, dims)
         offset = self.scalars(offsets[0]) if offsets else const(0)
-        promised = attributes["alignment"].value if "alignment" in attributes else 1
-        alignment = promised if offset.static is None else math.gcd(promised, offset.static)
-        binding = attributes["binding"].value
-        buffer = Buffer(binding, offset, expr.product(shape), dtype_of(kind), alignment)
+        # The attribute describes the start of the binding alone.
+        base = attributes["alignment"].value if "alignment" in attributes else 1
+        step = assumptions.divisor(assumed(offsets[0])) if offset.static is None else offset.static
+        binding, dtype = attributes["binding"].value, dtype_of(kind)
+        alignment = assumptions.alignment(base, step, dtype)
+        buffer = Buffer(binding, offset, expr.product(shape), dtype, alignment)
         if buffer not in self.buffers:
             self.buffers.append(buffer)
         return self.buffers.index(buffer), shape
