@@ -4,6 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 
+from tilefarm.codegen import codec
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.expr import Expr
 from tilefarm.errors import TilefarmError
@@ -41,12 +42,14 @@ class Kernel:
     binary: bytes  # what an export ships: PTX, an HSACO or host code
     llvm: str  # optimised IR, as the back end received it
     asm: str
-    cubin: bytes = b""
+    cubin: bytes = b""  # what ptxas makes of the PTX
     dynamic_shared_bytes: int = 0
     resources: dict[str, int] = field(default_factory=dict)  # registers, shared_bytes, spills
     configured: str = ""  # of a steered kernel: the executable that IREE builds it from
     # Of a user's kernel for a dispatch: what it takes in place of the launch's constants.
     constants: tuple[int, ...] | None = None
+    # CUDA C++ is built ahead of time, so a device loads its cubin. Other PTX is the driver's work.
+    precompiled: bool = field(default=False, metadata=codec.SPARSE)
 
     def words(self, launch: Launch) -> tuple[int, ...]:
         """The 32-bit arguments that follow the bindings of a dispatch."""
@@ -54,7 +57,7 @@ class Kernel:
 
     @property
     def image(self) -> bytes:
-        """What a device loads."""
+        """The machine code. Kernels with the same image do the same on a device."""
         return self.cubin or self.binary
 
     @property

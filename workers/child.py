@@ -26,6 +26,19 @@ START_SECONDS = 120
 MESSAGE_BYTES = 1500
 GLANCE_SECONDS = 1.0
 PR_SET_PDEATHSIG = 1
+EXIT_SECONDS = 10.0  # A process that is stuck in a driver may outlive even SIGKILL.
+_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",  # Idle BLAS threads spin, and would disturb the timings.
+    "CUDA_CACHE_DISABLE": "1",  # Thousands of candidates would fill the user's cache of PTX.
+}
+# Each of these makes a launch wait for its kernel, or keeps a stream from being held.
+_WITHHELD = (
+    "CUDA_LAUNCH_BLOCKING",
+    "HIP_LAUNCH_BLOCKING",
+    "AMD_SERIALIZE_KERNEL",
+    "AMD_SERIALIZE_COPY",
+    "GPU_STREAMOPS_CP_WAIT",
+)
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP)
 
 _parent: Connection | None = None
@@ -96,7 +109,8 @@ class Child:
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it started
-            self._process.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # The health check will tell.
+                self._process.wait(EXIT_SECONDS)
             self._pipe.close()
             self._log.close()
             self._process = None
@@ -105,8 +119,7 @@ class Child:
         self.close()
         self._pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  It lives as long as the process.
-        # Idle BLAS threads spin, and would disturb the timings.
-        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {k: v for k, v in os.environ.items() if k not in _WITHHELD} | _SETTINGS
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as c; c.serve({theirs.fileno()})"],
@@ -120,24 +133,28 @@ class Child:
         theirs.close()
 
     def _receive(self, seconds: float) -> tuple[str, Any]:
-        assert self._process is not None
         until = time.monotonic() + seconds
         while not self._pipe.poll(min(GLANCE_SECONDS, until - time.monotonic())):
-            if os.waitid(
-                os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
-            ):
+            if self._ended():
                 raise EOFError
             if time.monotonic() >= until:
                 raise JobTimeout(f"no answer within {seconds:g} s")
         return self._pipe.recv()
 
-    def _obituary(self) -> Exception:
+    def _ended(self) -> "os.waitid_result | None":
         assert self._process is not None
-        ended = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        assert ended
+        states = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return os.waitid(os.P_PID, self._process.pid, states)
+
+    def _obituary(self) -> Exception:
+        until = time.monotonic() + EXIT_SECONDS
+        while not (ended := self._ended()) and time.monotonic() < until:
+            time.sleep(0.005)
         self._log.seek(0)
         said = self._log.read()[-MESSAGE_BYTES:].decode(errors="replace").strip()
         self.close()
+        if ended is None:
+            return JobFailed("the process hung up, and did not end" + (f": {said}" if said else ""))
         kind: type[Exception] = JobFailed
         how = f"exited with {ended.si_status}"
         if ended.si_code != os.CLD_EXITED:

@@ -1,6 +1,8 @@
 """NVIDIA devices, through cuda-python's driver API."""
 
+import ctypes
 import functools
+import re
 import socket
 import uuid
 from collections.abc import Sequence
@@ -11,9 +13,12 @@ from cuda.bindings import driver as cu
 
 from tilefarm.codegen import targets
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.workers.device import Device, DeviceInfo
-from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
+from tilefarm.workers.device import Device, DeviceError, DeviceInfo, LaunchRefused
+from tilefarm.workers.gpu import REFUSALS, Driver, Gpu, Handle, unwrap
 
+OLDEST_VERSION = 12000  # that the bindings and IREE's runtime can use
+# A driver that cannot compile or load an image: invalid image, no binary, invalid PTX, newer PTX.
+_UNLOADABLE = (200, 209, 218, 222)
 # The bits of NVML's reasons for lowering the clocks.
 _THROTTLES = {
     4: "power cap",
@@ -24,15 +29,18 @@ _THROTTLES = {
 }
 
 
+def _attribute(device: Handle, name: str) -> int:
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(unwrap(cu.cuDeviceGetAttribute, which, device))
+
+
+def _release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
 def _chip(device: Handle) -> str:
     """The newest chip that we compile for whose cubins run on this one."""
-    major, minor = (
-        unwrap(cu.cuDeviceGetAttribute, attribute, device)
-        for attribute in (
-            cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
-    )
+    major, minor = (_attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     older = (f"sm_{major}{n}" for n in range(minor, -1, -1))
     return next((chip for chip in older if chip in targets.CUDA_CHIPS), f"sm_{major}{minor}")
 
@@ -40,7 +48,9 @@ def _chip(device: Handle) -> str:
 def probe() -> list[DeviceInfo]:
     unwrap(cu.cuInit, 0)
     found, version = [], unwrap(cu.cuDriverGetVersion)
-    driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    driver = _release(version)
+    if version < OLDEST_VERSION:
+        raise DeviceError(f"the driver is too old: it is for {driver}")
     for ordinal in range(unwrap(cu.cuDeviceGetCount)):
         device = unwrap(cu.cuDeviceGet, ordinal)
         card = unwrap(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
@@ -77,10 +87,20 @@ def conditions(info: DeviceInfo) -> dict[str, float | str]:
         return {}
 
 
+def _first_elapsed_time(start: Handle, stop: Handle) -> tuple[Any, float]:
+    """The bindings know only the second version of cuEventElapsedTime, which CUDA 12.8 added."""
+    taken, events = ctypes.c_float(), [ctypes.c_void_p(int(event)) for event in (start, stop)]
+    status = ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(taken), *events)
+    return cu.CUresult(status), taken.value
+
+
 class Cuda(Driver):
     def __init__(self, ordinal: int) -> None:
-        context = unwrap(cu.cuDevicePrimaryCtxRetain, unwrap(cu.cuDeviceGet, ordinal))
-        unwrap(cu.cuCtxSetCurrent, context)
+        device, self._version = unwrap(cu.cuDeviceGet, ordinal), unwrap(cu.cuDriverGetVersion)
+        unwrap(cu.cuCtxSetCurrent, unwrap(cu.cuDevicePrimaryCtxRetain, device))
+        self.target = targets.Target("cuda", _chip(device))
+        # The cache does not evict strictly by age, so its own size would not be enough.
+        self.flush_bytes = max(4 * (_attribute(device, "L2_CACHE_SIZE") >> 20), 32) << 20
         self.stream = unwrap(cu.cuStreamCreate, 0)  # Ordered with the copies on the null stream.
 
     def allocate(self, size: int) -> int:
@@ -99,12 +119,35 @@ class Cuda(Driver):
         unwrap(cu.cuMemsetD8Async, address, 0, size, self.stream)
 
     def load(self, kernel: Kernel) -> tuple[Handle, Handle]:
-        module = unwrap(cu.cuModuleLoadData, kernel.image)
+        module = self._module(kernel)
         function = unwrap(cu.cuModuleGetFunction, module, kernel.symbol.encode())
-        if kernel.dynamic_shared_bytes > targets.STATIC_SHARED_BYTES:
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            unwrap(cu.cuFuncSetAttribute, function, limit, kernel.dynamic_shared_bytes)
+        # Static and dynamic memory together need this beyond 48 KiB. IREE always asks, too.
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        size = kernel.dynamic_shared_bytes
+        try:
+            unwrap(cu.cuFuncSetAttribute, function, limit, size, refusals=REFUSALS)
+        except LaunchRefused as error:
+            self.unload(module)
+            total = kernel.resources.get("shared_bytes", size)
+            raise LaunchRefused(f"{total} bytes of shared memory are too many: {error}") from None
         return module, function
+
+    def _module(self, kernel: Kernel) -> Handle:
+        """The driver compiles the PTX, as it does when IREE's runtime loads an export."""
+        image = kernel.cubin if kernel.precompiled else kernel.binary + b"\0"
+        try:
+            return unwrap(cu.cuModuleLoadData, image, refusals=_UNLOADABLE)
+        except LaunchRefused as error:
+            found = re.search(rb"\.version\s+([\d.]+)", kernel.binary)
+            what = f"PTX {found[1].decode()}" if found and not kernel.precompiled else "this cubin"
+            problem = f"a driver for {_release(self._version)} cannot load {what} ({error})"
+            if self._version < 13000 or "UNSUPPORTED_PTX_VERSION" in problem:
+                problem += ": update NVIDIA's driver"
+            raise LaunchRefused(problem) from None
+
+    def registers(self, function: Handle) -> int:
+        which = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
+        return int(unwrap(cu.cuFuncGetAttribute, which, function))
 
     def unload(self, module: Handle) -> None:
         cu.cuModuleUnload(module)
@@ -119,7 +162,9 @@ class Cuda(Driver):
         unwrap(cu.cuEventRecord, event, self.stream)
 
     def elapsed_ms(self, start: Handle, stop: Handle) -> float:
-        return float(unwrap(cu.cuEventElapsedTime, start, stop))
+        if self._version >= 12080:
+            return float(unwrap(cu.cuEventElapsedTime, start, stop))
+        return float(unwrap(_first_elapsed_time, start, stop))
 
     def synchronize(self) -> None:
         unwrap(cu.cuStreamSynchronize, self.stream)

@@ -90,6 +90,11 @@ class Device(ABC):
 
     most_launches: int  # in one timed batch
 
+    @property
+    def caveat(self) -> str:
+        """What is amiss with this device's times, if anything."""
+        return ""
+
     @abstractmethod
     def load(self, kernel: Kernel, case: Case) -> Loaded:
         """Kernels that are loaded for the same case share its memory."""

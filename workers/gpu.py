@@ -1,39 +1,67 @@
 """Checking and timing on a GPU, over the few driver calls that CUDA and HIP have in common."""
 
-import ctypes
 import functools
+import gc
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.native import instruments
+from tilefarm.codegen.targets import Target
 from tilefarm.workers.case import Case
 from tilefarm.workers.device import Bindings, Device, DeviceError, LaunchRefused, Loaded
+from tilefarm.workers.events import EventTimer
 
 Handle: TypeAlias = Any
+T = TypeVar("T")
 
 FLUSH_BYTES = 512 << 20  # twice the largest last-level cache, that of the MI300X
-# CUDA and HIP share these codes: invalid value, invalid configuration, out of resources.
-_REFUSALS = (1, 9, 701)
+KEPT_MODULES = 64  # A driver compiles PTX as it loads it, so a kernel stays for its next size.
+# CUDA and HIP share their codes.
+OUT_OF_MEMORY = 2
+REFUSALS = (1, OUT_OF_MEMORY, 9, 701)  # invalid value, invalid configuration, out of resources
 
 
-def unwrap(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
-    """Call either binding, which returns a status and then any results."""
+class DriverError(DeviceError):
+    """A driver's call returned an error."""
+
+    code = 0
+
+
+def unwrap(
+    function: Callable[..., tuple[Any, ...]], *args: object, refusals: Sequence[int] = ()
+) -> Any:
+    """Call either binding, which returns a status and then any results.
+
+    `refusals` are codes with which this call turns a kernel down, and does no harm. Those of
+    `REFUSALS` always are, for a launch.
+    """
     try:
         status, *results = function(*args)
     except RuntimeError as error:  # The driver's library is not there.
         raise DeviceError(str(error).splitlines()[0]) from None
     if int(status):
-        refused = int(status) in _REFUSALS and "LaunchKernel" in function.__name__
-        raise (LaunchRefused if refused else DeviceError)(f"{function.__name__}: {status.name}")
+        message = f"{function.__name__}: {status.name}"
+        if int(status) in refusals or (int(status) in REFUSALS and "LaunchKernel" in message):
+            raise LaunchRefused(message)
+        failure = DriverError(message)
+        failure.code = int(status)
+        raise failure
     return results[0] if results else None
 
 
 class Driver(ABC):
     """One device and one stream. Device addresses are integers."""
+
+    # What the timer's own kernels are compiled for. Without it, the events' cost alone is
+    # measured, and the caches are emptied by a fill.
+    target: Target | None = None
+    flush_bytes = FLUSH_BYTES  # enough to displace all that the caches hold
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...
@@ -82,13 +110,18 @@ class Driver(ABC):
     def wait_for(self, address: int, value: int) -> None:
         """Hold the stream until the word at `address` equals `value`."""
 
+    def registers(self, function: Handle) -> int | None:
+        """For each thread, if the driver compiled the function itself."""
+        return None
+
 
 class Memory(Bindings):
     def __init__(self, driver: Driver, case: Case) -> None:
         self.driver, self.case = driver, case
-        self.blocks = [driver.allocate(len(image)) for image in case.images]
-        for block in self.blocks:
-            weakref.finalize(self, driver.free, block).atexit = False
+        self.blocks: list[int] = []
+        for image in case.images:
+            self.blocks.append(driver.allocate(len(image)))
+            weakref.finalize(self, driver.free, self.blocks[-1]).atexit = False
         self.bases = [block + at for block, at in zip(self.blocks, case.origins, strict=True)]
         self.reset()
 
@@ -102,16 +135,26 @@ class Memory(Bindings):
         return copies
 
 
-class GpuKernel(Loaded):
-    def __init__(self, gpu: "Gpu", kernel: Kernel, memory: Memory) -> None:
-        self.gpu, self.memory, self.shared = gpu, memory, kernel.dynamic_shared_bytes
-        self.shape = (*kernel.geometry.grid(memory.case.launch), *kernel.geometry.workgroup_size)
+class Module:
+    """A kernel's code, which stays on the device for as long as this object lives."""
+
+    def __init__(self, driver: Driver, kernel: Kernel) -> None:
+        module, self.function = driver.load(kernel)
+        weakref.finalize(self, driver.unload, module).atexit = False
+
+
+class Launcher:
+    """A kernel with its grid and its arguments, each of which is given as the bits of a word."""
+
+    def __init__(self, gpu: "Gpu", kernel: Kernel, launch: Launch, words: Sequence[int]) -> None:
+        self.gpu, self.shared = gpu, kernel.dynamic_shared_bytes
+        self.shape = (*kernel.geometry.grid(launch), *kernel.geometry.workgroup_size)
         # Both drivers read each argument through a pointer, by its own size, from the low end.
-        self._values = np.array(memory.case.arguments(memory.bases, kernel), np.uint64)
+        self._values = np.array(words, np.uint64)
         self._pointers = self._values.ctypes.data + 8 * np.arange(len(self._values))
         self._arguments = self._pointers.ctypes.data
-        module, self.function = gpu.driver.load(kernel)
-        weakref.finalize(self, gpu.driver.unload, module).atexit = False
+        self._module = gpu.module(kernel)
+        self.function = self._module.function
 
     def launch(self) -> None:
         if all(self.shape):  # An empty tensor has no workgroups, which the drivers refuse.
@@ -121,9 +164,15 @@ class GpuKernel(Loaded):
         self.launch()
         self.gpu.driver.synchronize()
 
+
+class GpuKernel(Launcher, Loaded):
+    def __init__(self, gpu: "Gpu", kernel: Kernel, memory: Memory) -> None:
+        case, self.memory = memory.case, memory
+        super().__init__(gpu, kernel, case.launch, case.arguments(memory.bases, kernel))
+
     def time(self, launches: int, cold: bool) -> float:
-        self.memory.reset(self.memory.case.restored)
-        return self.gpu.time(self.launch, launches, cold)
+        restore = functools.partial(self.memory.reset, self.memory.case.restored)
+        return self.gpu.time(self.launch, launches, cold, restore)
 
 
 class Gpu(Device):
@@ -132,17 +181,61 @@ class Gpu(Device):
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._memory = functools.lru_cache(maxsize=4)(functools.partial(Memory, driver))
-        self._start, self._stop = driver.event(), driver.event()
-        host, self._gate_address = driver.mapped_word()
-        self._gate = ctypes.c_uint32.from_address(host)
-        self._gate.value = 0
+        self._modules: dict[tuple[bytes, bytes, str, int], Module] = {}  # the last used, last
+
+    def module(self, kernel: Kernel) -> Module:
+        key = (kernel.binary, kernel.cubin, kernel.symbol, kernel.dynamic_shared_bytes)
+        self._modules[key] = self._modules.pop(key, None) or Module(self.driver, kernel)
+        if len(self._modules) > KEPT_MODULES:
+            del self._modules[next(iter(self._modules))]
+        return self._modules[key]
+
+    def _with_room(self, allocate: Callable[[], T], size: int) -> T:
+        """Where the device is full, the memory of earlier cases makes way."""
+        for _ in range(2):
+            try:
+                return allocate()
+            except DriverError as error:
+                if error.code != OUT_OF_MEMORY:
+                    raise
+            self._memory.cache_clear()
+            gc.collect()
+        raise LaunchRefused(
+            f"the device has no room for {size / 2**20:,.0f} MiB more: "
+            "use a smaller size, or end the other programs that hold its memory"
+        )
+
+    def _instrument(self, kernel: Kernel, address: int) -> Callable[[], None]:
+        launcher = Launcher(self, kernel, Launch(), [address])
+        launcher.warm_up()
+        return launcher.launch
 
     @functools.cached_property
-    def _flush(self) -> int:
-        return self.driver.allocate(FLUSH_BYTES)
+    def _empty(self) -> Callable[[], None]:
+        target = self.driver.target
+        return self._instrument(instruments.empty(target), 0) if target else lambda: None
+
+    @functools.cached_property
+    def _flush(self) -> Callable[[], None]:
+        driver, size = self.driver, self.driver.flush_bytes
+        block = self._with_room(functools.partial(driver.allocate, size), size)
+        driver.clear(block, size)
+        if driver.target is None:
+            return functools.partial(driver.clear, block, size)
+        return self._instrument(instruments.flush(driver.target, size), block)
+
+    @functools.cached_property
+    def timer(self) -> EventTimer:
+        return EventTimer(self.driver, self._empty)
+
+    @property
+    def caveat(self) -> str:
+        unheld = self.timer.unheld
+        return unheld and f"timed with the host's cost, for the stream cannot be held: {unheld}"
 
     def load(self, kernel: Kernel, case: Case) -> Loaded:
-        return GpuKernel(self, kernel, self._memory(case))
+        size = sum(map(len, case.images))
+        return GpuKernel(self, kernel, self._with_room(functools.partial(self._memory, case), size))
 
     def check_health(self) -> None:
         sent, back = np.arange(4096, dtype=np.uint32), np.zeros(4096, np.uint32)
@@ -153,22 +246,26 @@ class Gpu(Device):
         self.driver.free(block)
         if not np.array_equal(sent, back):
             raise DeviceError("its memory does not give back what was written")
+        try:
+            self.time(self._empty, 1, cold=False)
+        except LaunchRefused as error:
+            raise DeviceError(f"it refuses an empty kernel: {error}") from None
 
-    def time(self, launch: Callable[[], None], launches: int, cold: bool) -> float:
-        """The stream is held while the host queues the work, so that no launch cost is timed.
+    def time(
+        self,
+        launch: Callable[[], None],
+        launches: int,
+        cold: bool,
+        restore: Callable[[], None] = lambda: None,
+    ) -> float:
+        """The microseconds that each launch adds to a busy stream. `restore` precedes each batch.
 
         The kernel must have run before: a first launch loads code, which may wait for the stream.
         """
-        driver, ticket = self.driver, self._gate.value + 1
-        if cold:
-            driver.clear(self._flush, FLUSH_BYTES)
-        driver.wait_for(self._gate_address, ticket)
-        try:
-            driver.record(self._start)
-            for _ in range(launches):
-                launch()
-            driver.record(self._stop)
-        finally:
-            self._gate.value = ticket
-        driver.synchronize()
-        return 1000 * driver.elapsed_ms(self._start, self._stop) / launches
+
+        def before() -> None:
+            restore()
+            if cold:
+                self._flush()
+
+        return self.timer.sample(launch, launches, before)

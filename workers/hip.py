@@ -14,26 +14,43 @@ from tilefarm.workers.device import Device, DeviceInfo
 from tilefarm.workers.gpu import Driver, Gpu, Handle, unwrap
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+DISABLE_SYSTEM_FENCE = 0x20000000  # hipEventDisableSystemFence, which the bindings lack
+_OVER_BOUNDS = 719  # hipErrorLaunchFailure: a launch's answer to more threads than a kernel allows
+
+
+def _target(properties: Handle) -> Target:
+    return Target("hip", properties.gcnArchName.partition(":")[0])  # as in gfx942:sramecc+:xnack-
+
+
+def _card(properties: Handle, bus: str) -> str:
+    """A partition has the name of its whole card, and must not share that card's studies."""
+    name = str(properties.name or _target(properties).chip)
+    # Partitions differ in the function number of their address, and the card has number 0.
+    path = PCI_DEVICES / f"{bus.lower().rpartition('.')[0]}.0" / "current_compute_partition"
+    with contextlib.suppress(OSError):  # Only a card that can be partitioned has the file.
+        if (mode := path.read_text().strip()) not in ("SPX", "UNKNOWN"):
+            return f"{name} ({mode}, {properties.multiProcessorCount} CUs)"
+    return name
 
 
 def probe() -> list[DeviceInfo]:
     unwrap(hip.hipInit, 0)
-    found, version = [], unwrap(hip.hipDriverGetVersion)
+    found, version = list[DeviceInfo](), unwrap(hip.hipDriverGetVersion)
     driver = f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
     for ordinal in range(unwrap(hip.hipGetDeviceCount)):
         properties = unwrap(hip.hipGetDeviceProperties, ordinal)
-        chip = properties.gcnArchName.partition(":")[0]  # as in gfx942:sramecc+:xnack-
-        identity = "pci-" + str(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
-        card = properties.name or chip
-        found.append(
-            DeviceInfo(Target("hip", chip), card, socket.gethostname(), ordinal, identity, driver)
-        )
+        bus = str(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
+        # Some releases give all the partitions of a card one address.
+        earlier = sum(1 for each in found if each.identity.startswith(f"pci-{bus}"))
+        identity = f"pci-{bus}#{earlier}" if earlier else f"pci-{bus}"
+        target, card = _target(properties), _card(properties, bus)
+        found.append(DeviceInfo(target, card, socket.gethostname(), ordinal, identity, driver))
     return found
 
 
 def conditions(info: DeviceInfo) -> dict[str, float | str]:
     """From the amdgpu driver's sensors, which do not give the reasons for throttling."""
-    sensors = PCI_DEVICES / info.identity.removeprefix("pci-").lower() / "hwmon"
+    sensors = PCI_DEVICES / info.identity.removeprefix("pci-").partition("#")[0].lower() / "hwmon"
     found: dict[str, float | str] = {}
     for name, file in (("clock_mhz", "freq1_input"), ("memory_mhz", "freq2_input")):
         with contextlib.suppress(OSError, ValueError):
@@ -45,6 +62,7 @@ def conditions(info: DeviceInfo) -> dict[str, float | str]:
 class Hip(Driver):
     def __init__(self, ordinal: int) -> None:
         unwrap(hip.hipSetDevice, ordinal)
+        self.target = _target(unwrap(hip.hipGetDeviceProperties, ordinal))
         self.stream = unwrap(hip.hipStreamCreate)
 
     def allocate(self, size: int) -> int:
@@ -70,10 +88,12 @@ class Hip(Driver):
         hip.hipModuleUnload(module)
 
     def launch(self, function: Handle, shape: Sequence[int], shared: int, arguments: int) -> None:
-        unwrap(hip.hipModuleLaunchKernel, function, *shape, shared, self.stream, arguments, None)
+        call = (function, *shape, shared, self.stream, arguments, None)
+        unwrap(hip.hipModuleLaunchKernel, *call, refusals=[_OVER_BOUNDS])
 
     def event(self) -> Handle:
-        return unwrap(hip.hipEventCreateWithFlags, 0)
+        # With the fence, each record flushes the caches, within the span that is timed.
+        return unwrap(hip.hipEventCreateWithFlags, DISABLE_SYSTEM_FENCE)
 
     def record(self, event: Handle) -> None:
         unwrap(hip.hipEventRecord, event, self.stream)

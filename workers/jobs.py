@@ -1,8 +1,9 @@
 """The jobs that child processes run for a sweep."""
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +16,14 @@ from tilefarm.codegen.native.peaks import Probe
 from tilefarm.workers import child, emulator, timing
 from tilefarm.workers.arguments import ArgumentCase, KernelProblem
 from tilefarm.workers.case import Case, Tolerance, WrongResult, cases
-from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, module_for
+from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, Loaded, module_for
 from tilefarm.workers.emulator import own, traffic
 from tilefarm.workers.emulator.machine import Fault
 from tilefarm.workers.emulator.translate import NotEmulated
 
 BASELINE_SLACK = 8.0
 MOST_SPILL_BYTES = 256
+LOAD_SECONDS = 120
 PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
 
 
@@ -83,16 +85,30 @@ def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list
     return found[:1], BASELINE_SLACK
 
 
+def _load(device: Device, kernel: Kernel, case: Case, seconds: float) -> Loaded:
+    """A driver compiles PTX as it loads it, which is not on the kernel's clock."""
+    child.allow(max(seconds, LOAD_SECONDS))
+    loaded = device.load(kernel, case)
+    child.allow(seconds)
+    return loaded
+
+
+def _check_special(device: Device, kernel: Kernel, problem: AnyProblem, seconds: float) -> None:
+    """Check all cases but the first. Their memory is not held, so it can make way for another's."""
+    found, slack = _prepared(kernel, problem, seconds)
+    for case in found[1:]:
+        case.check(_load(device, kernel, case, seconds).run(), problem.tolerance, slack=slack)
+
+
 def _checked_timer(
     device: Device, kernel: Kernel, problem: AnyProblem, seconds: float
 ) -> timing.Timer:
-    found, slack = _prepared(kernel, problem, seconds)
-    if problem.oracle and not found[0].expected:
-        found[0].expect(device.load(problem.oracle, found[0]).run())
-        child.allow(seconds)
-    for case in reversed(found):  # The ordinary inputs stay for the timing.
-        loaded = device.load(kernel, case)
-        case.check(loaded.run(), problem.tolerance, slack=slack)
+    """Check the ordinary inputs, which stay for the timing."""
+    (case, *_), slack = _prepared(kernel, problem, seconds)
+    if problem.oracle and not case.expected:
+        case.expect(_load(device, problem.oracle, case, seconds).run())
+    loaded = _load(device, kernel, case, seconds)
+    case.check(loaded.run(), problem.tolerance, slack=slack)
 
     def timer(launches: int) -> float:
         child.allow(seconds)
@@ -106,6 +122,11 @@ def _batch(device: Device, problem: AnyProblem) -> int:
     return 1 if problem.cold or restores else device.most_launches
 
 
+def _failed(error: WrongResult | LaunchRefused, info: DeviceInfo) -> Outcome:
+    status = "invalid" if isinstance(error, LaunchRefused) else "wrong_result"
+    return Outcome(status, str(error), device=info.name)
+
+
 def measure(
     kernel: Kernel, problem: AnyProblem, best_us: float | None, seconds: float, info: DeviceInfo
 ) -> Outcome:
@@ -113,15 +134,15 @@ def measure(
     child.allow(PREPARE_SECONDS)
     device = connect(info)
     try:
+        _check_special(device, kernel, problem, seconds)
         timer = _checked_timer(device, kernel, problem, seconds)
-    except WrongResult as error:
-        return Outcome("wrong_result", str(error), device=info.name)
-    except LaunchRefused as error:
-        return Outcome("invalid", str(error), device=info.name)
-    samples, early = timing.screen(timer, _batch(device, problem), best_us)
+        samples, early = timing.screen(timer, _batch(device, problem), best_us)
+    except (WrongResult, LaunchRefused) as error:
+        return _failed(error, info)
     message = "timing stopped early: far slower than the best" if early else ""
     if isinstance(problem, KernelProblem) and kernel == problem.oracle:
         message = problem.case().remark
+    message = "; ".join(filter(None, [message, device.caveat]))
     return Outcome("ok", message, samples, early, info.name)
 
 
@@ -177,12 +198,22 @@ def contest(
     """Check the kernels again, and time those that pass against each other."""
     child.allow(PREPARE_SECONDS)
     device, timers, outcomes = connect(info), {}, {}
-    for i, kernel in enumerate(kernels):
+
+    @contextlib.contextmanager
+    def judged(i: int) -> Iterator[None]:
         try:
-            timers[i] = _checked_timer(device, kernel, problem, seconds)
+            yield
         except (WrongResult, LaunchRefused) as error:
-            outcomes[i] = Outcome("wrong_result", str(error), device=info.name)
+            outcomes[i] = _failed(error, info)
+
+    for i, kernel in enumerate(kernels):
+        with judged(i):
+            _check_special(device, kernel, problem, seconds)
+    for i, kernel in enumerate(kernels):
+        if i not in outcomes:
+            with judged(i):
+                timers[i] = _checked_timer(device, kernel, problem, seconds)
     samples = timing.interleave(list(timers.values()), _batch(device, problem))
     for i, taken in zip(timers, samples, strict=True):
-        outcomes[i] = Outcome("ok", samples_us=taken, device=info.name)
+        outcomes[i] = Outcome("ok", device.caveat, taken, device=info.name)
     return [outcomes[i] for i in range(len(kernels))]

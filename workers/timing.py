@@ -10,6 +10,7 @@ from dataclasses import dataclass
 Timer = Callable[[int], float]
 
 SAMPLE_US = 200  # A shorter kernel is launched several times per sample.
+LONGEST_BATCH_US = 2000  # In finals, a kernel that would take longer gets a smaller batch.
 SCREEN_US, SCREEN_SAMPLES = 60_000, range(5, 31)
 # A candidate stops once it has this many samples, if even the fastest is this far behind the best.
 HOPELESS = {1: 5.0, 3: 1.5}
@@ -36,8 +37,8 @@ class Ratio:
         return f"{self.value:.2f}x ({self.low:.2f} to {self.high:.2f})"
 
 
-def _launches(once_us: float, most: int) -> int:
-    return max(1, min(most, int(SAMPLE_US / max(once_us, 0.01))))
+def _launches(once_us: float, most: int, span_us: float = SAMPLE_US) -> int:
+    return max(1, min(most, int(span_us / max(once_us, 0.01))))
 
 
 def _within(limits: range, wish: float) -> int:
@@ -78,7 +79,9 @@ def interleave(
 ) -> list[list[float]]:
     """Samples of each timer, taken in rounds, so that whatever slows one round slows them all."""
     first = [timer(1) for timer in timers]
-    launches = [_launches(once, most_launches) for once in first]
+    # A batch shares out its fixed costs, so kernels that may tie must have batches of one size.
+    batch = _launches(min(first, default=0), most_launches)
+    launches = [_launches(once, batch, LONGEST_BATCH_US) for once in first]
     per_round = sum(once * n for once, n in zip(first, launches, strict=True))
     samples: list[list[float]] = [[] for _ in timers]
     for turn in range(_within(FINAL_ROUNDS, budget_us / max(per_round, 1))):

@@ -18,6 +18,7 @@ from tilefarm.codegen.targets import Target
 
 NAME = "tilefarm_peak"
 STEPS = 4096
+CACHED_PASSES = 32
 _FREE = {"const", "load", "extf", "truncf", "bitcast", "select"}
 
 
@@ -75,11 +76,18 @@ def probes(target: Target) -> list[Probe]:
 
 def _streams(target: Target, limit: str) -> list[Probe]:
     buffers = memory(target).buffers
-    cached = const((4 << 20 if target.is_gpu else 128 << 10) // 4)
-    i = expr.loop(0, cached if limit == "cached" else buffers[0].length)
-    value = Expr("load", "f32", [i], 0) if limit != "fill" else const(1, "f32")
-    dispatch = Dispatch(NAME, 2, 0, buffers, (i,), (Store(1, i, value),))
-    size = demand(dispatch, Launch(), target).bytes
+    i = expr.loop(0, buffers[0].length)
+    if limit == "fill":  # Both buffers, since one is no larger than the largest cache.
+        stores = [Store(buffer, i, const(1, "f32")) for buffer in (0, 1)]
+    elif limit == "copy":
+        stores = [Store(1, i, Expr("load", "f32", [i], 0))]
+    else:
+        i = expr.loop(0, const(((4 << 20) if target.is_gpu else (128 << 10)) // 4))
+        stores = [Store(1, i, Expr("load", "f32", [i], 0))]
+    # One pass over a GPU's cache is as short as a launch, so a launch makes many.
+    passes = [expr.loop(1, const(CACHED_PASSES))] if limit == "cached" and target.is_gpu else []
+    dispatch = Dispatch(NAME, 2, 0, buffers, (*passes, i), tuple(stores))
+    size = demand(dispatch, Launch(), target).bytes * (CACHED_PASSES if passes else 1)
     configs = native.space(dispatch, target, Launch()).starts()[:2]
     return [Probe(limit, native.build(dispatch, target, config), size) for config in configs]
 
@@ -90,7 +98,9 @@ def _arithmetic(target: Target, limit: str) -> Probe:
     subgroup = target.subgroup_size if target.is_gpu else None
     geometry = Geometry((threads, 1, 1), subgroup, (const(groups), const(1), const(1)))
     b = BUILDERS[target.kind](target, NAME, 2, 0, geometry)
-    width, chains = (1, 16) if target.is_gpu else (target.vector_bytes // 4, 12)
+    # AMD's chips reach their peak only with two multiply-adds in one instruction.
+    width = {"cpu": target.vector_bytes // 4, "cuda": 1, "hip": 2}[target.kind]
+    chains = 16 if target.is_gpu else 12
     if limit == "matrix":
         assert isinstance(b, GpuBuilder)
         kind = matrix.unit_for(target.chip)
@@ -103,8 +113,10 @@ def _arithmetic(target: Target, limit: str) -> Probe:
         x = unit.load(lambda outer, k: b.offset(tile, I16, outer * matrix.TILE + k), True)
         width, per_step = unit.sums, 2 * matrix.TILE**3 // target.subgroup_size
     else:
-        # Not a literal, or LLVM would compute the chains itself.
-        x = b.splat(b.code.sitofp(raw(b.group()), F32), width)
+        # Not a literal, or LLVM would compute the chains itself; nor the same in every thread, or
+        # a scalar unit would.
+        seeds = [b.group() + b.thread() + lane for lane in range(width)]
+        x = b.vector([b.code.sitofp(raw(seed), F32) for seed in seeds])
         per_step = 2 * width
 
     def step(_: Index, sums: Values) -> Values:

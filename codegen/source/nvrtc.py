@@ -1,5 +1,6 @@
 """CUDA C++ through NVRTC, which needs no GPU and no driver."""
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -63,4 +64,5 @@ def build(unit: Unit) -> Kernel:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
     ptx.check(unit, asm.decode(), symbol)
-    return unit.gpu_kernel(symbol, nvptx.resources_of(log, symbol), asm, "", asm.decode(), cubin)
+    kernel = unit.gpu_kernel(symbol, nvptx.resources_of(log, symbol), asm, "", asm.decode(), cubin)
+    return replace(kernel, precompiled=True)

@@ -16,6 +16,7 @@ import traceback
 import fake_library
 import numpy as np
 
+from tilefarm.codegen.native import instruments
 from tilefarm.workers import gpu
 from tilefarm.workers.emulator.machine import Emulator, Fault, Span
 
@@ -48,6 +49,7 @@ API = [  # method, argument types, CUDA name, HIP name
     ("load", "pp", "cuModuleLoadData", "hipModuleLoadData"),
     ("function", "pps", "cuModuleGetFunction", "hipModuleGetFunction"),
     ("nothing", "p", "cuModuleUnload", "hipModuleUnload"),
+    ("nothing", "p", "cuFuncSetAttribute", None),
     ("launch", "piiiiiiippp", "cuLaunchKernel", "hipModuleLaunchKernel"),
     ("record", "pp", "cuEventRecord", "hipEventRecord"),
     ("hold", "ppi", "cuStreamWaitValue32", "hipStreamWaitValue32"),
@@ -118,7 +120,7 @@ class FakeGpu:
         ctypes.memmove(out, bytes(range(16)), 16)
 
     def attribute(self, out, which, device):
-        put(out, {75: 9, 76: 0}[which], ctypes.c_int)  # compute capability 9.0
+        put(out, {75: 9, 76: 0, 38: 50 << 20}[which], ctypes.c_int)  # compute capability 9.0
 
     def properties(self, out, device):
         put_text(out, b"Fake AMD")
@@ -158,23 +160,26 @@ class FakeGpu:
 
     def clear(self, address, value, size, stream):
         self.block(address, size)
-        self.cold = size >= 256 << 20
 
     def load(self, out, image):
-        require(ctypes.string_at(image, 4) == b"\x7fELF", INVALID_IMAGE)
-        segments, sections, *sizes = struct.unpack("<32xQQ6x4H", ctypes.string_at(image, 62))
-        size = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+        size = -1
+        if ctypes.string_at(image, 4) == b"\x7fELF":
+            segments, sections, *sizes = struct.unpack("<32xQQ6x4H", ctypes.string_at(image, 62))
+            size = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
         digest = hashlib.sha256(ctypes.string_at(image, size)).hexdigest()
         require(digest in KNOWN, INVALID_IMAGE)
-        self.handle(out, KNOWN[digest])
+        self.handle(out, digest)
 
     def function(self, out, module, name):
-        kernel, _ = self.handles[module]
+        kernel, _ = KNOWN[self.handles[module]]
         require(name + b"\0" in kernel.image, NOT_FOUND)
         self.handle(out, self.handles[module])
 
     def launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
-        kernel, case = self.handles[function]
+        kernel, case = KNOWN[self.handles[function]]
+        if case is None:  # one of the timer's own
+            self.cold = kernel.symbol == instruments.FLUSH
+            return
         require(gx * gy * gz > 0 and 0 < bx * by * bz <= 1024 and not extra, INVALID_VALUE)
         fault = self.faults.get(str(bx)) if kernel.generator != "iree" and case.expected else None
         require(fault != "refuse", OUT_OF_RESOURCES)
@@ -244,10 +249,12 @@ def install():
     fake_library.load("libcuda.so.1", {"cuGetProcAddress_v2": fake_library.callback(find, "spinp")})
     os.environ["ROCM_PATH"] = os.devnull  # Otherwise hip-python opens /opt/rocm/lib by its path.
     fake_library.load("libamdhip64.so", _exports(FakeGpu(64), 3))
-    load = gpu.Gpu.load
+    create = gpu.Launcher.__init__
 
-    def noted(self, kernel, case):
-        KNOWN[kernel.digest] = (kernel, case)
-        return load(self, kernel, case)
+    def noted(self, device, kernel, *rest):
+        for image in (kernel.binary, kernel.image):
+            case = self.memory.case if isinstance(self, gpu.GpuKernel) else None
+            KNOWN[hashlib.sha256(image).hexdigest()] = (kernel, case)
+        create(self, device, kernel, *rest)
 
-    gpu.Gpu.load = noted
+    gpu.Launcher.__init__ = noted
