@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import statistics
 import threading
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ def tick_of(groups: Sequence[Sequence[float]]) -> float:
     gaps = sorted({round(b - a, 3) for each in distinct for a, b in itertools.pairwise(each)})
     readings = [reading for group in groups for reading in group]
     for gap in reversed(gaps):
-        on_a_step = [r for r in readings if abs(r / gap - round(r / gap)) < 0.1]
+        on_a_step = [r for r in readings if abs(math.remainder(r, gap)) < min(gap / 10, 0.01)]
         if len(on_a_step) >= 0.8 * len(readings):
             return gap
     return min(gaps, default=0.0)

@@ -152,6 +152,5 @@ def triple(formulas: Sequence[str], names: Names) -> tuple[int, ...]:
 
 
 def launchable(size: Sequence[int], shared_bytes: int, target: Target) -> bool:
-    # The newest NVIDIA chips have more shared memory than `Target` says. Their driver decides.
-    fits = math.prod(size) <= MAX_WORKGROUP_SIZE and 0 <= shared_bytes <= 256 << 10
+    fits = math.prod(size) <= MAX_WORKGROUP_SIZE and 0 <= shared_bytes <= target.shared_bytes
     return min(size) >= 1 and (fits or not target.is_gpu)
