@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from tilefarm.codegen import native
+from tilefarm.codegen import native, triton
 from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.iree import calls, steering
 from tilefarm.codegen.kernel import Kernel
@@ -18,11 +18,15 @@ def families(
     space: Mapping[str, Sequence[Setting]] | None = None,
 ) -> list[Family]:
     """`iree` takes seconds over each config. So where `native` serves too, it competes only for
-    reductions, only `with_iree`, and not if the user's `space` is about the others alone."""
+    reductions, only `with_iree`, and not if the user's `space` is about the others alone. `triton`
+    competes wherever it is installed, with the same regard for the user's `space`."""
     dispatch = site.dispatch
     if dispatch is None:
         return []
     found: list[Family] = [*native.templates(dispatch, program.target)] if dispatch.stores else []
+    for family in triton.templates(dispatch, program.target) if triton.enabled() else ():
+        if not space or set(space) & {"template", *family.parameters()}:
+            found.append(family)
     steered = [family for family in steering.families(site) if family.lists]
     if not found:
         return [*steered]
@@ -34,6 +38,8 @@ def families(
 def name_of(config: Config) -> str:
     """The baseline, whose config is empty, is IREE's too."""
     template = str(config.get("template", steering.NAME))
+    if template.startswith(triton.NAME):
+        return triton.NAME
     return "iree" if template.startswith(steering.NAME) else "native"
 
 
@@ -42,4 +48,6 @@ def builder(site: Site, program: Program, config: Config) -> Callable[[], Kernel
     if name_of(config) == "iree":
         return partial(calls.build, site, program.target, program.flags, config)
     assert site.dispatch
+    if name_of(config) == triton.NAME:
+        return partial(triton.build, site.dispatch, program.target, config, triton.version())
     return partial(native.build, site.dispatch, program.target, config)

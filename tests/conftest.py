@@ -16,6 +16,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["TILEFARM_TRITON"] = "off"  # Sweeps are the same with and without it, unless they ask.
 
 FAKE_GPU = str(Path(__file__).parent / "fake_gpu")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tilefarm.codegen import codec
+from tilefarm.codegen import codec, triton
 from tilefarm.codegen.domain import Config
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
@@ -29,7 +29,7 @@ class Builds:
         self._folder = Path(root, "kernels")
         with contextlib.suppress(OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds code that will run.
-        self._software = codec.fingerprint(software.versions())[:12]
+        self._software = codec.fingerprint([software.versions(), triton.version()])[:12]
         self._pending: dict[str, Promise[None]] = {}
         self._failed: dict[str, Outcome] = {}
 

@@ -77,5 +77,5 @@ def coverage(program: Program, costs: Mapping[str, float]) -> dict[str, float]:
     for site in program.sites:
         families = generators.families(site, program, with_iree=True)
         for name in {generators.name_of({"template": family.name}) for family in families}:
-            shares[name] += costs.get(site.name, 0) / total
+            shares[name] = shares.get(name, 0.0) + costs.get(site.name, 0) / total
     return shares

@@ -78,7 +78,8 @@ def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list
         on_gpu = kernel.geometry.subgroup_size is not None
         found = cases(problem.dispatch, problem.launch, on_gpu)
     child.allow(seconds)
-    if kernel.generator == "native" or problem.oracle or isinstance(problem, KernelProblem):
+    ours = kernel.generator in ("native", "triton")
+    if ours or problem.oracle or isinstance(problem, KernelProblem):
         return found, 1.0
     # This checks our reading of the dispatch. IREE's approximations are its own affair: its
     # `powf`, for one, gives NaN where IEEE 754 gives infinity.

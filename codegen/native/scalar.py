@@ -141,6 +141,10 @@ def compare(b: Builder, op: str, predicate: str, left: Value, right: Value) -> V
 
 
 def identity(op: str, dtype: str, width: int) -> Value:
+    return literal(register_type(dtype), starting_value(op, dtype), width)
+
+
+def starting_value(op: str, dtype: str) -> float:
     """What a reduction by `op` starts from."""
     top = 1 << (dtypes.bits_of(dtype) - 1)
     starts = {
@@ -156,7 +160,7 @@ def identity(op: str, dtype: str, width: int) -> Value:
         "minui": -1,
         "andi": -1,
     }
-    return literal(register_type(dtype), starts.get(op, 0), width)
+    return starts.get(op, 0)
 
 
 def multiply_add(b: Builder, left: Value, right: Value, total: Value) -> Value:
