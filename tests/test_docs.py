@@ -1,7 +1,7 @@
 """Runs the manual's commands and snippets, with two tiny sweeps in place of those that it names.
 
 Each distinct form of a command runs once. One that needs a cluster, or serves until it is stopped,
-is only parsed.
+is only parsed, and so is `doctor`, which has tests of its own.
 """
 
 import re
@@ -57,7 +57,7 @@ def with_stand_ins(page, words):
     if given.get("example"):
         sweep_file.example(given["example"])
     name = given["command"]
-    if name == "dashboard" or given.get("address"):
+    if name in ("dashboard", "doctor") or given.get("address"):
         return None
     kind = "kernel" if name == "bench" else kind_of(page)
     kind = "program" if name in ("extract", "compile", "verify") else kind

@@ -1,6 +1,7 @@
 """The command line's arguments and exit status. It imports little, so that `--help` is quick."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ EXAMPLES = {
     "compare": ["runs/before runs/after", "runs/before runs/after --threshold 10% --format csv"],
     "extract": ["sweep.yaml -o dispatches.json"],
     "devices": ["", "--address head:6379"],
+    "doctor": ["", "-o doctor.json", "--address head:6379"],
     "schema": [""],
     "trials": ["runs/mlp", "runs/mlp --format csv", "runs/saxpy -o saxpy.t4.json"],
     "best": ["runs/mlp", "runs/mlp --format json", "runs/mlp -o best.parquet"],
@@ -175,6 +177,10 @@ def parser() -> argparse.ArgumentParser:
     extract.add_argument("-o", "--out", required=True, metavar="FILE.json")
 
     command("devices", "list the devices, and say why a GPU cannot be used", "address")
+    doctor = command("doctor", "show that each device works, or say what to do", "address")
+    doctor.add_argument(
+        "-o", "--out", metavar="FILE", help="write what a bug report needs, as JSON"
+    )
     command("schema", "print the JSON Schema of sweep files, for an editor")
     return parser
 
@@ -182,9 +188,9 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     try:
-        from tilefarm.tuner import commands
-
-        getattr(commands, arguments.command)(arguments)
+        # The other commands need libraries that a machine with only a worker's may lack.
+        module = "doctor" if arguments.command == "doctor" else "commands"
+        getattr(importlib.import_module(f"tilefarm.tuner.{module}"), arguments.command)(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         again = " The same command goes on from here." if arguments.command == "run" else ""

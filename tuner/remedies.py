@@ -1,4 +1,4 @@
-"""What to do about a device that cannot be used, by the error that its probe gave."""
+"""What to do about a device that cannot be used, by the error that it gave."""
 
 import re
 
@@ -9,6 +9,11 @@ _CONTAINER = "In a container, start it with `--gpus all`."
 _AMD_ACCESS = (
     "the amdgpu kernel driver is loaded, and that you may open /dev/kfd and /dev/dri/renderD*: "
     "join the groups render and video, or give a container `--device /dev/kfd --device /dev/dri`."
+)
+REPORT = "Run `tilefarm doctor -o doctor.json`, and attach that file to a bug report."
+_BAD_KERNEL = (
+    "Try another card of this model. If it fails too, keep the template out of your sweeps with "
+    f"`space: {{template: [...]}}`. {REPORT}"
 )
 # The first pattern that matches applies. The names in capitals and camel case are the drivers' own.
 _REMEDIES = {
@@ -21,7 +26,18 @@ _REMEDIES = {
     "folder off LD_LIBRARY_PATH.",
     r"CUDA_ERROR_STUB_LIBRARY": "Take the CUDA toolkit's `stubs` folder off LD_LIBRARY_PATH.",
     r"CUDA_ERROR_SYSTEM_NOT_READY": "On a machine with NVSwitch, start nvidia-fabricmanager.",
-    r"CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER": f"Update to {_NVIDIA_DRIVER}.",
+    r"CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER|driver is too old|update NVIDIA's driver": "Update to "
+    f"{_NVIDIA_DRIVER}. Release 525 is the oldest that works at all.",
+    r"CUDA_ERROR_JIT_COMPILER_NOT_FOUND": "The driver's libnvidia-ptxjitcompiler.so is missing. "
+    "Install it, or give a container NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
+    r"CUDA_ERROR_JIT_COMPILATION_DISABLED": "Unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT.",
+    r"CUDA_ERROR_DEVICE_UNAVAILABLE": "The card is in an exclusive or prohibited compute mode, and "
+    "another program has it. `nvidia-smi` lists them.",
+    r"OUT_OF_MEMORY|hipErrorOutOfMemory|has no room": "Other programs hold the card's memory. "
+    "`nvidia-smi` or `amd-smi process` lists them.",
+    r"stream cannot be held": "Run without a profiler or a debugger. Until then, the times of "
+    "short kernels include the cost of launching them.",
+    r"(?i)illegal_?(address|instruction)|misaligned_?address|wrong_result": _BAD_KERNEL,
     r"CUDA_ERROR_": "Run `nvidia-smi`: the driver is installed, but does not work.",
     r"no cuda device": f"For an NVIDIA card, install {_NVIDIA_DRIVER}. The CUDA toolkit is not "
     f"needed. {_CONTAINER}",
@@ -34,5 +50,11 @@ _REMEDIES = {
 
 
 def remedy(problem: str) -> str:
-    """`problem` is one of a farm's `problems`."""
+    """`problem` is one of a farm's `problems`, or the error of a job on a device."""
     return next((text for pattern, text in _REMEDIES.items() if re.search(pattern, problem)), "")
+
+
+def is_absence(problem: str) -> bool:
+    """Whether one of a farm's `problems` only says that a machine has no card of some vendor."""
+    broken = re.search(r"CUDA_ERROR_(?!NO_DEVICE)|hipError(?!NoDevice)|too old", problem)
+    return bool(re.search(r"no (cuda|hip) device", problem)) and not broken

@@ -13,8 +13,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from tilefarm.workers import parcels
 START_SECONDS = 120
 MESSAGE_BYTES = 1500
 GLANCE_SECONDS = 1.0
+GIVE_WAY_SECONDS = 0.1
 PR_SET_PDEATHSIG = 1
 EXIT_SECONDS = 10.0  # A process that is stuck in a driver may outlive even SIGKILL.
 _SETTINGS = {
@@ -43,6 +46,7 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP)
 
 _parent: Connection | None = None
 _retiring = False
+_busy = threading.Lock()  # held during a job
 
 
 class JobFailed(TilefarmError):
@@ -69,6 +73,20 @@ def retire() -> None:
     """Called by a job: the next job gets a new process."""
     global _retiring
     _retiring = True
+
+
+def give_way_when(wanted: Callable[[], bool]) -> None:
+    """Called by a job: this process ends if `wanted` is ever true between two jobs."""
+
+    def watch() -> None:
+        while True:
+            time.sleep(GIVE_WAY_SECONDS)
+            with _busy:
+                if wanted():
+                    os._exit(0)
+
+    if _parent:
+        threading.Thread(target=watch, daemon=True).start()
 
 
 class Child:
@@ -183,12 +201,17 @@ def serve(descriptor: int) -> None:
     with contextlib.suppress(EOFError):
         while True:
             job, seconds = _parent.recv()
-            try:
-                call = parcels.unpack(job, _fetch)  # The first job's imports are not on its clock.
-                allow(seconds)
-                result = pickle.dumps(call())
-                _parent.send(("last" if _retiring else "done", result))
-            except TilefarmError as error:
-                _parent.send(("raised", error))
-            except Exception:
-                _parent.send(("raised", JobFailed(traceback.format_exc()[-MESSAGE_BYTES:])))
+            with _busy:
+                _parent.send(_answer(job, seconds))
+
+
+def _answer(job: bytes, seconds: float) -> tuple[str, object]:
+    try:
+        call = parcels.unpack(job, _fetch)  # The first job's imports are not on its clock.
+        allow(seconds)
+        result = pickle.dumps(call())
+    except TilefarmError as error:
+        return "raised", error
+    except Exception:
+        return "raised", JobFailed(traceback.format_exc()[-MESSAGE_BYTES:])
+    return "last" if _retiring else "done", result

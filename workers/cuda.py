@@ -4,6 +4,7 @@ import ctypes
 import functools
 import re
 import socket
+import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +14,13 @@ from cuda.bindings import driver as cu
 
 from tilefarm.codegen import targets
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.workers import child, locks
 from tilefarm.workers.device import Device, DeviceError, DeviceInfo, LaunchRefused
-from tilefarm.workers.gpu import REFUSALS, Driver, Gpu, Handle, unwrap
+from tilefarm.workers.gpu import REFUSALS, Driver, DriverError, Gpu, Handle, unwrap
 
 OLDEST_VERSION = 12000  # that the bindings and IREE's runtime can use
+HANDOVER_SECONDS = 10.0
+_UNAVAILABLE = 46
 # A driver that cannot compile or load an image: invalid image, no binary, invalid PTX, newer PTX.
 _UNLOADABLE = (200, 209, 218, 222)
 # The bits of NVML's reasons for lowering the clocks.
@@ -45,6 +49,35 @@ def _chip(device: Handle) -> str:
     return next((chip for chip in older if chip in targets.CUDA_CHIPS), f"sm_{major}{minor}")
 
 
+def _identity(device: Handle) -> str:
+    return f"GPU-{uuid.UUID(bytes=bytes(unwrap(cu.cuDeviceGetUuid, device).bytes))}"
+
+
+@functools.cache
+def claim(ordinal: int) -> Handle:
+    """The card's primary context, which this process then keeps, and shares with IREE's runtime.
+
+    In exclusive mode, only one process can have a context. So an idle worker, of this sweep or of
+    another, ends when the next one asks for the card.
+    """
+    device = unwrap(cu.cuDeviceGet, ordinal)
+    retain = functools.partial(unwrap, cu.cuDevicePrimaryCtxRetain, device)
+    if _attribute(device, "COMPUTE_MODE") != int(cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS):
+        return retain()
+    identity, until = _identity(device), time.monotonic() + HANDOVER_SECONDS
+    with locks.asking_for(identity):
+        while True:
+            try:
+                context = retain()
+                break
+            except DriverError as error:
+                if error.code != _UNAVAILABLE or time.monotonic() > until:
+                    raise
+            time.sleep(child.GIVE_WAY_SECONDS)
+    child.give_way_when(functools.partial(locks.is_asked_for, identity))
+    return context
+
+
 def probe() -> list[DeviceInfo]:
     unwrap(cu.cuInit, 0)
     found, version = [], unwrap(cu.cuDriverGetVersion)
@@ -54,8 +87,7 @@ def probe() -> list[DeviceInfo]:
     for ordinal in range(unwrap(cu.cuDeviceGetCount)):
         device = unwrap(cu.cuDeviceGet, ordinal)
         card = unwrap(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-        identity = f"GPU-{uuid.UUID(bytes=bytes(unwrap(cu.cuDeviceGetUuid, device).bytes))}"
-        target = targets.Target("cuda", _chip(device))
+        target, identity = targets.Target("cuda", _chip(device)), _identity(device)
         found.append(DeviceInfo(target, card, socket.gethostname(), ordinal, identity, driver))
     return found
 
@@ -97,7 +129,7 @@ def _first_elapsed_time(start: Handle, stop: Handle) -> tuple[Any, float]:
 class Cuda(Driver):
     def __init__(self, ordinal: int) -> None:
         device, self._version = unwrap(cu.cuDeviceGet, ordinal), unwrap(cu.cuDriverGetVersion)
-        unwrap(cu.cuCtxSetCurrent, unwrap(cu.cuDevicePrimaryCtxRetain, device))
+        unwrap(cu.cuCtxSetCurrent, claim(ordinal))
         self.target = targets.Target("cuda", _chip(device))
         # The cache does not evict strictly by age, so its own size would not be enough.
         self.flush_bytes = max(4 * (_attribute(device, "L2_CACHE_SIZE") >> 20), 32) << 20

@@ -31,3 +31,16 @@ def hold(identity: str, exclusive: bool) -> Iterator[None]:
         with _held(f"{identity}-door", fcntl.LOCK_EX):
             stack.enter_context(_held(identity, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH))
         yield
+
+
+def asking_for(identity: str) -> contextlib.AbstractContextManager[None]:
+    """Within this, an idle process that keeps others off the device can see that it should go."""
+    return _held(f"{identity}-wanted", fcntl.LOCK_SH)
+
+
+def is_asked_for(identity: str) -> bool:
+    try:
+        with _held(f"{identity}-wanted", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return False
+    except BlockingIOError:
+        return True

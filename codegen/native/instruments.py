@@ -15,7 +15,8 @@ FLUSH_STEP_BYTES = _THREADS * _LOADS * _WORDS * 4  # what one workgroup reads
 
 
 def _builder(target: Target, symbol: str, threads: int, groups: int) -> Builder:
-    geometry = Geometry((threads, 1, 1), target.subgroup_size, (const(groups), const(1), const(1)))
+    subgroup = target.subgroup_size if target.is_gpu else None
+    geometry = Geometry((threads, 1, 1), subgroup, (const(groups), const(1), const(1)))
     return BUILDERS[target.kind](target, symbol, 1, 0, geometry)
 
 

@@ -120,7 +120,7 @@ class FakeGpu:
         ctypes.memmove(out, bytes(range(16)), 16)
 
     def attribute(self, out, which, device):
-        put(out, {75: 9, 76: 0, 38: 50 << 20}[which], ctypes.c_int)  # compute capability 9.0
+        put(out, {75: 9, 76: 0, 20: 0, 38: 50 << 20}[which], ctypes.c_int)  # compute capability 9.0
 
     def properties(self, out, device):
         put_text(out, b"Fake AMD")
