@@ -12,6 +12,8 @@ Arithmetic keeps the names and meanings of MLIR's `arith` and `math` dialects. T
 | `load` | element index | buffer | one element of a buffer |
 | `bounded` | value, extent | | `value`, which the program promises to be in `[0, extent)` |
 | `reduce` | loop, value | op | `value` combined by `op` over the loop, in any order |
+| `logit` | loop, query, key, scale | | `scale` times the sum of `query * key` over the loop |
+| `attention` | loop, score, value | | the sum of `value` over the loop, by the softmax of `score` |
 """
 
 from __future__ import annotations
@@ -48,7 +50,7 @@ class Expr:
         self.loops: frozenset[Expr] = frozenset().union(*(a.loops for a in self.args))
         if op == "loop":
             self.loops = frozenset([self])
-        elif op == "reduce":
+        elif op in ("reduce", "logit", "attention"):
             self.loops -= {self.args[0]}
 
     def __eq__(self, other: object) -> bool:

@@ -1,9 +1,9 @@
 """The generators behind one interface: which families a dispatch has, and building a config."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from tilefarm.codegen import native, triton
+from tilefarm.codegen import attention, native, triton
 from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.iree import calls, steering
 from tilefarm.codegen.kernel import Kernel
@@ -23,16 +23,28 @@ def families(
     dispatch = site.dispatch
     if dispatch is None:
         return []
-    found: list[Family] = [*native.templates(dispatch, program.target)] if dispatch.stores else []
-    for family in triton.templates(dispatch, program.target) if triton.enabled() else ():
-        if not space or set(space) & {"template", *family.parameters()}:
-            found.append(family)
-    steered = [family for family in steering.families(site) if family.lists]
+    fused, target = attention.of(dispatch), program.target
+    found: list[Family] = []
+    if dispatch.stores and not fused:
+        found += native.templates(dispatch, target)
+    steered = [f for f in steering.families(site) if f.lists]
+    if triton.enabled():
+        found += [f for f in triton.templates(dispatch, target) if _asked(f, f.parameters(), space)]
     if not found:
         return [*steered]
-    if with_iree and dispatch.reductions:
+    if with_iree and (dispatch.reductions or fused):
         found += [f for f in steered if not space or set(space) & {"template", *f.own}]
     return found
+
+
+def _asked(
+    family: Family, own: Iterable[str], space: Mapping[str, Sequence[Setting]] | None
+) -> bool:
+    """Whether the user's `space` has nothing against a family: it is empty, or names the family, or
+    names no template but one of the parameters `own`."""
+    if space and "template" in space:
+        return family.name in space["template"]
+    return not space or not set(space).isdisjoint(own)
 
 
 def name_of(config: Config) -> str:

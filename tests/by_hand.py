@@ -3,6 +3,7 @@
 Each takes two constants: its dynamic size, and the offset in bytes of its output.
 """
 
+from tilefarm.codegen import attention as fused
 from tilefarm.codegen import expr, indexing
 from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
 from tilefarm.codegen.expr import Expr, apply, cast, const
@@ -57,3 +58,17 @@ def softmax(m, n):
     largest = Expr("reduce", "f32", [j, each], "maxnumf")
     total = Expr("reduce", "f32", [j, apply("exp", each - largest)], "addf")
     return w.dispatch("softmax", "mn", apply("exp", x - largest) / total)
+
+
+def attention(m, k, d, dtype="f16", mask=None, heads=2):
+    """`mask` is the type of a mask that all heads share."""
+    w = Writer(z=heads, m=m, n=d, k=k, d=d)
+    query, key, value = (w.load(dims, dtype) for dims in ("zmd", "zkd", "zkn"))
+    score = fused.logit(w.loops["d"], query, key, const(0.125, dtype))
+    if mask == "i1":
+        kept = cast("trunci", w.load("mk", "i8"), "i1")
+        score += expr.select(kept, const(0, "f32"), float("-inf"))
+    elif mask:
+        score += cast("extf", w.load("mk", mask), "f32")
+    total = fused.attend(w.loops["k"], score, value)
+    return w.dispatch("attention", "zmn", cast("truncf", total, dtype))

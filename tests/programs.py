@@ -217,19 +217,24 @@ def with_a_sort(n):
     return p.text(p._new("mn", "f32", text))
 
 
-def attention():
-    """We cannot express it, but IREE tiles it."""
-    p = Builder(b=2, m=64, d=32)
-    q, k, v = (p.arg("bmd", "f32") for _ in range(3))
-    scale, out, kind = p.constant("0.125", "f32"), p.empty("bmd", "f32"), p.type(q)
-    results = ("b, m, d", "b, k, d", "b, k, n", "", "b, m, n")
-    maps = ", ".join(f"affine_map<(b, m, d, k, n) -> ({r})>" for r in results)
-    text = f"""iree_linalg_ext.attention <indexing_maps = [{maps}]>
-        ins({q}, {k}, {v}, {scale} : {kind}, {kind}, {kind}, f32) outs({out} : {kind}) {{
-        ^bb0(%score: f32):
-        iree_linalg_ext.yield %score : f32
-    }} -> {kind}"""
-    return p.text(p._new("bmd", "f32", text))
+def attention(m=64, k=64, d=32, dtype="f32", mask=None, region="%r = math.atan %s : f32", **more):
+    """With its usual `region`, we cannot express it, but IREE tiles it. `more` gives the dimensions
+    of `q`, `k_`, `v` and `out`, and a `config` for the op."""
+    p = Builder(b=2, g=3, m=m, k=k, d=d, n=d)
+    dims = [more.get(*pair) for pair in (("q", "bmd"), ("k_", "bkd"), ("v", "bkn"))]
+    inputs = [*(p.arg(each, dtype) for each in dims), p.constant("0.125", dtype)]
+    inputs += [p.arg("bmk", mask)] if mask else []
+    out = p.empty(more.get("out", "bmn"), dtype)
+    results = [p.types[value][0] or "" for value in [*inputs, out]]
+    loops = ", ".join(dict.fromkeys("".join(results)))
+    maps = ", ".join(f"affine_map<({loops}) -> ({', '.join(r)})>" for r in results)
+    text = f"""iree_linalg_ext.attention <indexing_maps = [{maps}]{more.get("config", "")}>
+        ins({", ".join(inputs)} : {", ".join(map(p.type, inputs))}) outs({out} : {p.type(out)}) {{
+        ^bb0(%s: f32):
+        {region}
+        iree_linalg_ext.yield {"%r" if region else "%s"} : f32
+    }} -> {p.type(out)}"""
+    return p.text(p._new(*p.types[out], text))
 
 
 def convolution(channels, size, stride=1):

@@ -20,6 +20,9 @@ CASES = {
     "matmul, f32": (by_hand.matmul("?", 72, 50, "f32"), 70),
     "softmax": (by_hand.softmax("?", 1000), 37),
     "softmax, dynamic rows": (by_hand.softmax(5, "?"), 5003),
+    "attention": (by_hand.attention("?", 512, 128), 300),
+    "attention, bf16, masked": (by_hand.attention("?", "?", 64, "bf16", "i1"), 203),
+    "attention, one query": (by_hand.attention(1, "?", 80, mask="f16"), 333),
 }
 
 

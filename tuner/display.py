@@ -155,7 +155,9 @@ def plan(planned: "Plan") -> None:
         assert isinstance(study.space, Space)
         print(f"\n{study.title} ({study.card}): {study.space.points:,} configs before limits")
         if isinstance(study, DispatchStudy) and study.site.reason:
-            print(f"  only IREE's own code generator applies: {study.site.reason}")
+            generators = {study.generator({"template": f.name}) for f in study.families}
+            if generators == {"iree"}:
+                print(f"  only IREE's own code generator applies: {study.site.reason}")
         for template, choices in study.space.choices.items():
             print(f"  template: {template}")
             for name, values in choices.items():

@@ -13,6 +13,7 @@ import numpy as np
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import Expr
+from tilefarm.workers import attention
 from tilefarm.workers.bounds import OPS, Array, Bounded, holder_of, operate, rounded, unsigned
 from tilefarm.workers.rounding import coarsest as coarsest
 from tilefarm.workers.rounding import disagreement as disagreement
@@ -45,7 +46,7 @@ class Reference:
         self, dispatch: Dispatch, launch: Launch, buffers: Mapping[int, Array], gpu: bool = True
     ) -> None:
         self.dispatch, self.launch, self.buffers, self.gpu = dispatch, launch, buffers, gpu
-        loops = [*dispatch.loops, *(reduction.args[0] for reduction in dispatch.reductions)]
+        loops = [*dispatch.loops, *(node for node in dispatch.body if node.op == "loop")]
         self.steps = {loop: range(launch.value(loop.extent)) for loop in loops}
         self.axes = {loop: axis for axis, loop in enumerate(self.steps)}
         self.values: dict[Expr, Bounded] = {}
@@ -92,6 +93,8 @@ class Reference:
             return Bounded(np.arange(steps.start, steps.stop).reshape(ones))
         if node.op == "load":
             return self._load(node)
+        if node.op == "attention":
+            return attention.evaluate(self)
         if node.op == "reduce":
             return self._dot(node) if _is_dot(node) else self._reduce(node)
         return operate(node, [self(arg) for arg in node.args])
@@ -104,19 +107,19 @@ class Reference:
         unsure = None if index.error is None else np.where(index.error > 0, np.inf, 0)
         return Bounded(data[index.value].astype(holder_of(node.dtype)), unsure)
 
-    def _spread(self, x: Array, loop: Expr) -> Array:
+    def spread(self, x: Array, loop: Expr) -> Array:
         shape = list(x.shape)
         shape[self.axes[loop]] = len(self.steps[loop])
         return np.broadcast_to(x, shape)
 
     def _reduce(self, node: Expr) -> Bounded:
         (loop, _), op, term = node.args, str(node.attr), self(node.args[1])
-        axis, values = self.axes[loop], self._spread(term.value, loop)
+        axis, values = self.axes[loop], self.spread(term.value, loop)
 
         def fold(function: np.ufunc, x: Array, start: object) -> Array:
             return np.asarray(function.reduce(x, axis, x.dtype, keepdims=True, initial=start))
 
-        error = None if term.error is None else self._spread(term.error, loop)
+        error = None if term.error is None else self.spread(term.error, loop)
         if op in ("maxui", "minui"):
             bits = unsigned(values)
             start = 0 if op == "maxui" else np.invert(bits.dtype.type(0))
@@ -146,7 +149,7 @@ class Reference:
         kept = [axis for axis in axes if axis != self.axes[loop]]
 
         def dot(x: Array, y: Array) -> Array:
-            x, y = self._spread(x, loop), self._spread(y, loop)
+            x, y = self.spread(x, loop), self._spread(y, loop)
             return np.expand_dims(np.einsum(x, axes, y, axes, kept, optimize=True), self.axes[loop])
 
         total = dot(a.value, b.value).astype(holder_of(node.dtype))

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilefarm.codegen import attention
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.iree import configured, steering, tools, weights
@@ -17,6 +18,7 @@ from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError
 
 HOST = "(host code)"
+NO_TEMPLATE = "our only kernel for attention needs a GPU, and tilefarm[triton]"
 # Each set of flags denies IREE some of its GPU pipelines, so that it shows what it would use next.
 _DENIALS = [
     [f"--iree-codegen-llvmgpu-use-{name}=false" for name in names]
@@ -100,7 +102,9 @@ def _configured(sites: Sequence[Site], flags: Sequence[str]) -> dict[str, tuple[
 def _with_choices(sites: list[Site], target: Target, flags: Sequence[str]) -> list[Site]:
     """Add what the `iree` generator needs."""
     usual = _configured(sites, flags)
-    reducing = [site for site in sites if not site.dispatch or site.dispatch.reductions]
+    reducing = [
+        s for s in sites if not s.dispatch or s.dispatch.reductions or attention.of(s.dispatch)
+    ]
     denials = _DENIALS if target.is_gpu and reducing else []
     rounds = [usual, *(_configured(reducing, [*flags, *denial]) for denial in denials)]
 
@@ -132,7 +136,10 @@ def _site(executable: Op, export: Op, host: Host) -> Site:
             raise Unsupported(host.unknown[name])
         if [symbol(function) for function in functions] != [name]:
             raise Unsupported("its executable is not one function that IREE generated")
-        return replace(site, dispatch=import_dispatch(functions[0], shell.layout))
+        dispatch = import_dispatch(functions[0], shell.layout)
+        return replace(
+            site, dispatch=dispatch, reason=NO_TEMPLATE if attention.of(dispatch) else ""
+        )
     except Unsupported as reason:
         return replace(site, reason=str(reason))
     except RecursionError:

@@ -12,6 +12,7 @@ from iree.compiler.dialects import linalg
 from tilefarm.codegen import assumptions, expr, indexing
 from tilefarm.codegen.dispatch import Buffer
 from tilefarm.codegen.expr import Expr, Unsupported, apply, const
+from tilefarm.codegen.iree import attention
 from tilefarm.codegen.iree.scalars import (
     MlirValue,
     Op,
@@ -123,6 +124,8 @@ class Tensors:
             return self._reshape(op)
         if name == "linalg.softmax":
             return self._softmax(self(op.operands[0]), op.attributes["dimension"].value)
+        if name == attention.NAME:
+            return Tensor(*attention.read(self, op))
         if name == "iree_linalg_ext.gather":
             return self._gather(op)
         if name.startswith("linalg.") and op.regions:

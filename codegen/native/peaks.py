@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tilefarm.codegen import dtypes, expr, native
+from tilefarm.codegen import attention, dtypes, expr, native
 from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
 from tilefarm.codegen.expr import Expr, const
 from tilefarm.codegen.kernel import Geometry, Kernel
@@ -56,6 +56,10 @@ def demand(dispatch: Dispatch, launch: Launch, target: Target) -> Demand:
         size = sum(launch.value(b.length) * dtypes.size_of(b.dtype) for b in dispatch.buffers)
     floats = (n for n in dispatch.body if dtypes.is_float(n.dtype) and n.op not in _FREE)
     flops = sum(points(n.loops | {n.args[0]} if n.op == "reduce" else n.loops) for n in floats)
+    if fused := attention.of(dispatch):
+        flops += sum(2 * points(n.loops | {n.args[0]}) for n in (fused.logit, fused.total))
+        narrow = target.is_gpu and matrix.unit_for(target.chip) and fused.query.dtype != "f32"
+        return Demand(size, flops, "matrix" if narrow else "vector")
     shape = structure.contraction(dispatch)
     return Demand(size, flops, "matrix" if shape and matrix_type(shape, target) else "vector")
 

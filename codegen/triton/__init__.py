@@ -10,12 +10,14 @@ import platform
 import re
 from typing import Any
 
+from tilefarm.codegen import attention
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.domain import Config
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.native import structure
 from tilefarm.codegen.targets import Target
 from tilefarm.codegen.triton import dot
+from tilefarm.codegen.triton.flash import TritonAttention
 from tilefarm.codegen.triton.matmul import TritonMatmul
 from tilefarm.codegen.triton.softmax import TritonSoftmax
 from tilefarm.codegen.triton.template import NAME as NAME
@@ -42,7 +44,11 @@ def enabled() -> bool:
 
 def templates(dispatch: Dispatch, target: Target) -> list[TritonTemplate[Any]]:
     """A dispatch has one at most."""
-    if not target.is_gpu or not dispatch.reductions:
+    if not target.is_gpu:
+        return []
+    if fused := attention.of(dispatch):
+        return [TritonAttention(dispatch, target, fused)]
+    if not dispatch.reductions:
         return []
     if shape := structure.contraction(dispatch):
         factors = dot.factors(shape.a, shape.b)

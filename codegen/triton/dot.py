@@ -14,6 +14,7 @@ from tilefarm.codegen.triton.template import Blocks, TritonTemplate
 from tilefarm.codegen.triton.tile import Tile, extent_of, span_of
 
 SMALLEST = 16  # Each side of a product is at least this long.
+MOST_UNROLLED = 2048  # products for each thread and trip, where there is no matrix instruction
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ def dot(left: str, right: str, total: str, dtype: str) -> str:
     return f"tl.dot({left}, {right}, {total}, input_precision='ieee', out_dtype={summed(dtype)})"
 
 
+def zeros(rows: int, columns: int, dtype: str) -> str:
+    """What products of `dtype` are added to."""
+    return f"tl.full(({rows}, {columns}), 0, {summed(dtype)})"
+
+
 def summed(dtype: str) -> str:
     """The type in which products of `dtype` are added up."""
     return scalar.TYPES["f32" if dtypes.is_float(dtype) else "i32"]
@@ -52,7 +58,7 @@ def contract(
     """The sum of `a * b` over the loop `k`, for the rows and columns `axes`. `operands` are `a`,
     `b` and `k`, of which each trip takes `block` steps."""
     (m, n), (a, b, k) = axes, operands
-    total = source.let(f"tl.full(({m.size}, {n.size}), 0, {summed(a.dtype)})", "total")
+    total = source.let(zeros(m.size, n.size, a.dtype), "total")
     with source.loop(f"range(0, {extent_of(source, k)}, {block})") as start:
         depth = span_of(k, start, block)
         left = Tile(source, origin, (m, depth)).factor(a, k)
@@ -67,10 +73,12 @@ class DotTemplate(TritonTemplate[Settings]):
     def __init__(self, dispatch: Dispatch, target: Target, dtype: str) -> None:
         super().__init__(dispatch, target)
         self.dtype, self.cuda = dtype, target.kind == "cuda"
+        # Hopper and its successors multiply blocks straight out of shared memory.
+        self.direct = target.chip in ("sm_90", "sm_100", "sm_110") and dtype != "f32"
         if target.chip in CDNA_CHIPS:
             self._tunables = {**self._tunables, "mfma": (16, 32)}  # The instruction's side.
         # With no matrix instruction, Triton unrolls a whole block's products into each thread.
-        self.unrolled = target.chip in ("sm_75", "gfx1030") or (
+        self.unrolled = target.chip.startswith(("sm_75", "gfx10")) or (
             dtype == "f32" and target.chip not in CDNA_CHIPS
         )
 
@@ -78,7 +86,11 @@ class DotTemplate(TritonTemplate[Settings]):
         return (1, 2, 3, 4, 5, 6) if self.target.has_async_copy else (1, 2, 3)
 
     def staged_bytes(self, s: Settings, elements: int) -> int:
-        """The shared memory of a loop that loads `elements` in each trip. Only Hopper and later
-        chips multiply out of shared memory, and hold one stage more for that."""
-        direct = self.cuda and self.target.chip in ("sm_90", "sm_100") and s.block_m >= 64
-        return max(1, s.stages if direct else s.stages - 1) * elements * dtypes.size_of(self.dtype)
+        """The shared memory of a loop that loads `elements` in each trip. The stage in use has
+        moved to registers, unless it is multiplied where it lies."""
+        held = s.stages if self.direct and s.block_m >= 64 else s.stages - 1
+        return max(1, held) * elements * dtypes.size_of(self.dtype)
+
+    def compiles_quickly(self, s: Settings, products: int) -> bool:
+        """Whether a trip of so many products is of a size that the compiler can take."""
+        return not self.unrolled or products <= MOST_UNROLLED * self.threads(s)

@@ -17,8 +17,6 @@ from tilefarm.codegen.triton.dot import SMALLEST, DotBlocks, DotTemplate, contra
 from tilefarm.codegen.triton.source import Source
 from tilefarm.codegen.triton.tile import Tile, workgroup
 
-MOST_UNROLLED = 2048  # products for each thread and trip, where there is no matrix instruction
-
 
 @dataclass(frozen=True)
 class Settings(DotBlocks):
@@ -62,7 +60,7 @@ class TritonMatmul(DotTemplate[Settings]):
             and s.block_k >= self.shallowest
             and sums + 32 <= self.target.thread_registers(self.threads(s))
             and staged <= self.target.shared_bytes
-            and (not self.unrolled or sums * s.block_k <= MOST_UNROLLED)
+            and self.compiles_quickly(s, s.block_m * s.block_n * s.block_k)
         )
 
     def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
@@ -82,7 +80,7 @@ class TritonMatmul(DotTemplate[Settings]):
             shapes = [(2, 16, 32, 256, deep), (1, 16, 16, 256, deep), (4, 16, 64, 128, deep)]
         elif self.unrolled:
             shapes = [(8, 128, 128, 16, deep), (4, 64, 64, 16, deep)]
-        elif self.target.chip in ("sm_90", "sm_100"):
+        elif self.direct:
             shapes = [(8, 128, 256, 64, 3), (8, 128, 256, 64, 4), (4, 128, 128, 64, 3)]
         elif self.cuda:
             shapes = [(4, 128, 128, 32, 4), (8, 128, 256, 64, 3)]

@@ -13,7 +13,9 @@ from tilefarm.codegen.native import functions
 
 TYPES = {
     **{f"i{bits}": f"tl.int{bits}" for bits in (1, 8, 16, 32, 64)},
-    **{"f16": "tl.float16", "bf16": "tl.bfloat16", "f32": "tl.float32"},
+    "f16": "tl.float16",
+    "bf16": "tl.bfloat16",
+    "f32": "tl.float32",
 }
 _FORMS = {
     **dict.fromkeys(["addi", "addf"], "{} + {}"),

@@ -119,11 +119,9 @@ def _terms(tile: Tile, reduction: Expr) -> str:
 
 
 def _across(source: Source, reduction: Expr, terms: str) -> str:
-    """Combine each row of a block."""
-    op, dtype = str(reduction.attr), _wide(reduction)
-    combine = source.binary_function(f"{op}_{dtype}", scalar.operate(op, dtype, "a", "b"))
-    total = f"tl.reduce({terms}, 1, {combine})[:, None]"
-    return source.let(f"{total}.to({scalar.TYPES[reduction.dtype]})", "total")
+    """The reduction's value for each row of a block."""
+    total = source.row_total(terms, str(reduction.attr), _wide(reduction))
+    return source.let(f"{total}[:, None].to({scalar.TYPES[reduction.dtype]})", "total")
 
 
 def _pass(

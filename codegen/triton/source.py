@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.targets import Target
+from tilefarm.codegen.triton import scalar
 
 ENTRY = "kernel"
 ALIGNMENT = 16  # Triton makes no use of more.
@@ -44,10 +45,11 @@ class Source:
         self.add(f"{(name := self.fresh(stem))} = {text}")
         return name
 
-    def binary_function(self, name: str, result: str) -> str:
-        """Define a function of `a` and `b` beside the kernel."""
+    def row_total(self, block: str, op: str, dtype: str) -> str:
+        """Combine each row of a block by `op`. The result has one axis."""
+        name, result = f"{op}_{dtype}", scalar.operate(op, dtype, "a", "b")
         self._functions[name] = f"@triton.jit\ndef {name}(a, b):\n    return {result}"
-        return name
+        return self.let(f"tl.reduce({block}, 1, {name})", "total")
 
     @contextlib.contextmanager
     def loop(self, steps: str) -> Iterator[str]:

@@ -1,0 +1,49 @@
+"""Attention in the model of a dispatch: its two ops, and the loops that a kernel tiles it by.
+
+It is a reduction inside a reduction, which `reduce` nodes cannot say and no `native` template does.
+"""
+
+from dataclasses import dataclass
+
+from tilefarm.codegen import expr
+from tilefarm.codegen.dispatch import Dispatch
+from tilefarm.codegen.expr import Expr, Unsupported
+
+
+def logit(depth: Expr, query: Expr, key: Expr, scale: Expr) -> Expr:
+    """`scale` times the sum of `query * key` over the loop `depth`."""
+    return Expr("logit", "f32", [depth, query, key, expr.cast("extf", scale, "f32")])
+
+
+def attend(keys: Expr, score: Expr, value: Expr) -> Expr:
+    """The sum of `value` over the loop `keys`, weighted by the softmax of `score`."""
+    return Expr("attention", "f32", [keys, score, value])
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`total[.., m, n] = sum over k of softmax(score[.., m, k]) * value[.., k, n]`, then anything
+    elementwise. `score` is `logit`, or an elementwise function of it that brings in a mask."""
+
+    total: Expr
+    score: Expr
+    value: Expr
+    logit: Expr
+    query: Expr
+    key: Expr
+    scale: Expr
+    k: Expr
+    d: Expr  # the loop along a head of the query and the key
+
+
+def of(dispatch: Dispatch) -> Attention | None:
+    """Raises Unsupported for one that no kernel of ours can fuse, which the importer refuses."""
+    totals, logits = ([n for n in dispatch.body if n.op == op] for op in ("attention", "logit"))
+    if not totals:
+        return None
+    if len(totals) != 1 or len(logits) != 1 or dispatch.reductions:
+        raise Unsupported("it has more than one attention, or another reduction")
+    (k, score, value), (d, query, key, scale) = totals[0].args, logits[0].args
+    if query.dtype != key.dtype or scale.loops:
+        raise Unsupported("its query and key differ in type, or its scale varies")
+    return Attention(totals[0], score, value, logits[0], query, key, scale, k, d)
