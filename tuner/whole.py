@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefarm.codegen.iree import tools
+from tilefarm.codegen.llvm import nvptx
 from tilefarm.codegen.program import Program, Shapes
 from tilefarm.errors import unreadable
 from tilefarm.tuner.farm import Farm, Job
@@ -60,7 +61,11 @@ class Runner:
         return self.farm.call(Job(partial(function, *args, call), RUN_SECONDS, self.card))
 
     def profile(self, module: bytes, size: Size) -> dict[str, profile.Usage]:
-        return dict(self._run(profile.profile, size, module))
+        """By the name of each dispatch that was launched."""
+        usage = self._run(profile.profile, size, module)
+        sites = self.program.sites if self.program.target.kind == "cuda" else ()
+        names = {nvptx.symbol_of(site.name): site.name for site in sites}
+        return {names.get(symbol, symbol): each for symbol, each in usage.items()}
 
     def race(self, modules: Sequence[bytes], size: Size) -> list[float]:
         """Each build's microseconds, timed in turns."""

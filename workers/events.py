@@ -88,6 +88,11 @@ class EventTimer:
         taken = (_usual(spans, known.tick_us) - known.fixed_us) / launches
         return max(taken, known.empty_us, 0.001)
 
+    def once(self, launch: Callable[[], None]) -> float:
+        """As `sample`, from one launch: for a kernel that finds its data as others have left it."""
+        known = self.calibration
+        return max(self._span(launch, 1) - known.fixed_us, known.empty_us, 0.001)
+
     def _span(
         self, launch: Callable[[], None], launches: int, before: Callable[[], None] = lambda: None
     ) -> float:

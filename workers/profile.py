@@ -1,19 +1,23 @@
-"""Where a program's time goes: one run of it under IREE's own device statistics."""
+"""Where a program's time goes: the time of each dispatch, as the whole program runs."""
 
 import importlib.util
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import runtime
+from tilefarm.workers import interposer, jobs, runtime
 from tilefarm.workers.device import DeviceInfo
+from tilefarm.workers.gpu import Gpu
 
+GPU_RUNS = 3  # A short launch is a few ticks of the timer, so several are averaged.
 _ROW = re.compile(r"^ +\w+ (\S+) +count=(\d+) total=([\d.]+) (\w+)", re.M)
 _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 
@@ -33,7 +37,33 @@ def _argument(value: runtime.Input, path: Path) -> str:
 
 
 def profile(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
-    """By dispatch. It is a first run, so it includes page faults and cold caches."""
+    """By the symbol of each dispatch that was launched."""
+    return (_by_events if info.target.is_gpu else _by_statistics)(module, call, info)
+
+
+def _by_events(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
+    """IREE has no statistics on a GPU. So each of its launches is timed as a trial is, but once,
+    on the data and the caches that the launches before it have left."""
+    device, times = jobs.connect(info), defaultdict[str, list[float]](list)
+    assert isinstance(device, Gpu)
+    timer, program = device.timer, runtime.Module(module, call, runtime.uris(info)[0])
+
+    def take(launch: interposer.Diverted) -> None:
+        facts = (launch.function, launch.shape, launch.shared_bytes, launch.arguments)
+        times[launch.symbol].append(timer.once(partial(device.driver.launch, *facts)))
+
+    program.time(1)  # A kernel's first launch loads its code, which a held stream would not allow.
+    with interposer.of(info.target.kind).diverting(take):
+        program.time(GPU_RUNS)
+    if not times:
+        raise TilefarmError("no launch of IREE's runtime reached the timer")
+    return {
+        name: Usage(len(each) // GPU_RUNS, sum(each) / GPU_RUNS) for name, each in times.items()
+    }
+
+
+def _by_statistics(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
+    """It is a first run, so it includes page faults and cold caches."""
     spec = importlib.util.find_spec("iree._runtime_libs")
     if not spec or not spec.origin:
         raise TilefarmError("the package iree-base-runtime is missing")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import stopwatch
+from tilefarm.workers import interposer, stopwatch
 from tilefarm.workers.device import DeviceInfo, module_for
 
 Input = np.ndarray | int | float
@@ -65,6 +65,8 @@ class Module:
     def __init__(self, vmfb: bytes, call: Invocation, uri: str) -> None:
         import iree.runtime as runtime
 
+        if (driver := uri.partition(":")[0]) in ("cuda", "hip"):
+            interposer.of(driver)
         self._runtime, self._device = runtime, runtime.get_device(uri)
         instance = runtime.VmInstance()
         module = runtime.VmModule.copy_buffer(instance, vmfb)
@@ -132,4 +134,7 @@ def uris(info: DeviceInfo) -> list[str]:
     kind = info.target.kind
     if kind == "cpu":
         return ["local-sync", "local-task"]
-    return [f"{kind}://{info.ordinal_among(module_for(kind).probe())}"]
+    ordinal = info.ordinal_among(module_for(kind).probe())
+    if kind == "cuda":  # IREE would not wait for its turn on a card in exclusive mode.
+        module_for(kind).claim(ordinal)
+    return [f"{kind}://{ordinal}"]

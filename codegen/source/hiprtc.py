@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 from pathlib import Path
 
@@ -15,15 +16,24 @@ from tilefarm.errors import TilefarmError
 NO_ASSEMBLY = "; hiprtc gives a code object, and no assembly\n"
 
 
+def _in_wheels() -> list[str]:
+    """Where AMD's Python packages of ROCm have it, if they are installed."""
+    try:
+        return list(map(str, importlib.import_module("rocm_sdk").find_libraries("hiprtc")))
+    except ImportError:
+        return []
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
-    roots = [*filter(None, map(os.environ.get, ("ROCM_PATH", "CONDA_PREFIX"))), "/opt/rocm"]
-    for name in [*(f"{root}/lib/libhiprtc.so" for root in roots), "libhiprtc.so"]:
+    roots = filter(None, map(os.environ.get, ("ROCM_PATH", "CONDA_PREFIX")))
+    named = (f"{root}/lib/libhiprtc.so" for root in roots)
+    for name in [*named, *_in_wheels(), "/opt/rocm/lib/libhiprtc.so", "libhiprtc.so"]:
         with contextlib.suppress(OSError):
             return ctypes.CDLL(name)
     raise TilefarmError(
-        "HIP needs hiprtc: install ROCm, or conda-forge's hip-runtime-amd, and set ROCM_PATH "
-        "to the folder that holds lib/libhiprtc.so"
+        "HIP needs hiprtc: install ROCm's wheels; or else ROCm or conda-forge's hip-runtime-amd, "
+        "and set ROCM_PATH to the folder that holds lib/libhiprtc.so"
     )
 
 
