@@ -149,7 +149,11 @@ def _running(pid: int) -> bool:
 
 
 def undisturbed(work: Path) -> tilefarm.Run:
-    with mock.patch("sys.path", [str(testbed.FAKE_GPU), *sys.path]), LocalFarm() as farm:
+    with (
+        mock.patch("sys.path", [str(testbed.FAKE_GPU), *sys.path]),
+        mock.patch.dict(os.environ, FAKE_GPU_SCRIPTED="1"),
+        LocalFarm() as farm,
+    ):
         return api.run_on(farm, work / "s.yaml", work / "undisturbed", None, False)
 
 

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-FAKE_GPU = Path(__file__).resolve().parent.parent / "tests" / "fake_gpu" / "flaky"
+FAKE_GPU = Path(__file__).resolve().parent.parent / "tests" / "fake_gpu"
 HEAD = "10.77.0.1"
 ADDRESS = f"{HEAD}:6379"
 # Ray takes a minute to give up on a node by default.
@@ -91,6 +91,7 @@ class Node:
         path = [*first_on_path, FAKE_GPU, *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {"PYTHONPATH": ":".join(map(str, path)), "TMPDIR": str(self.temporary)}
         variables["CUDA_VISIBLE_DEVICES"] = str(self.number)
+        variables |= {"FAKE_GPU_SCRIPTED": "1", "FAKE_CUDA_WEDGED": str(self.temporary / "wedged")}
         join = ["--address", ADDRESS, "--node-ip-address", self.address, "--num-cpus", "1"]
         for tries_left in reversed(range(4)):  # On a busy machine, Ray's own start-up may time out.
             try:

@@ -22,11 +22,14 @@ FAKE_GPU = str(Path(__file__).parent / "fake_gpu")
 
 
 @pytest.fixture
-def fake_gpus(monkeypatch):
-    """Worker processes that start from now on see one fake NVIDIA card and one fake AMD card."""
+def fake_gpus(monkeypatch, tmp_path_factory):
+    """Processes that start from now on see a fake NVIDIA card and a fake AMD card."""
     pytest.importorskip("hip")
+    if not shutil.which("cc"):
+        pytest.skip("the fake drivers need cc")
     monkeypatch.syspath_prepend(FAKE_GPU)
     monkeypatch.setenv("PYTHONPATH", FAKE_GPU, prepend=os.pathsep)
+    monkeypatch.setenv("FAKE_GPU_IMAGES", str(tmp_path_factory.getbasetemp() / "images"))
 
 
 @pytest.fixture(scope="session")

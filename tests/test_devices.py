@@ -101,10 +101,14 @@ def test_a_fault_costs_one_kernel(bench):
 
 
 @pytest.mark.parametrize("bench", ["fake cuda", "fake hip"], indirect=True)
-def test_launch_cost_is_kept_out_and_a_cold_cache_is_cold(bench):
+def test_launch_cost_is_kept_out_and_a_cold_cache_is_cold(bench, monkeypatch):
     import fake_driver
+    import fake_launches
 
+    monkeypatch.setenv("FAKE_GPU_SCRIPTED", "1")
+    bench.child.close()
     (kernel,) = bench.kernels(matmul())
     for cold, factor in ((False, 1), (True, fake_driver.COLD_FACTOR)):
         samples = bench.measure(kernel, problem(cold=cold)).samples_us
-        assert samples == pytest.approx([factor * fake_driver.scripted_us(kernel)] * len(samples))
+        scripted = fake_launches.scripted_us(kernel.generator, kernel.binary)
+        assert samples == pytest.approx([factor * scripted] * len(samples))

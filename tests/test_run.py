@@ -116,6 +116,7 @@ def test_one_sweep_on_fake_nvidia_and_amd_cards_where_each_fault_costs_one_trial
 ):
     faults = {"128": "fault", "256": "hang", "512": "refuse"}
     monkeypatch.setenv("FAKE_GPU_FAULTS", json.dumps(faults))
+    monkeypatch.setenv("FAKE_GPU_SCRIPTED", "1")
     space = {"template": "reduce", "workgroup_size": [64, 128, 256, 512, 1024], "vector_width": 4}
     space |= {"tile_m": 2, "lanes": 4, "subgroups": 1, "reduction": "shuffle", "unroll": 1}
     space |= {"max_registers": 0, "waves_per_eu": 0, "preload": True}

@@ -120,10 +120,10 @@ if not os.path.exists({str(tmp_path / "sent")!r}):
     assert [(kind, name in message) for _, kind, message in said] == [("lost", True)]
 
 
-def test_a_card_that_seizes_up_leaves_the_pool_and_the_other_works_on(farm, monkeypatch, tmp_path):
-    pytest.importorskip("hip")
-    monkeypatch.syspath_prepend(Path(__file__).parent / "fake_gpu" / "flaky")
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def test_a_card_that_seizes_up_leaves_the_pool_and_the_other_works_on(
+    farm, fake_gpus, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("FAKE_CUDA_WEDGED", str(tmp_path / "wedged"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     nvidia, amd = farm.discover(["cuda", "hip"])
     assert (nvidia.ordinal, nvidia.identity[-2:]) == (0, "03")

@@ -1,8 +1,5 @@
-"""With this folder on the path, every worker process finds fake GPUs behind the real bindings."""
+"""With this folder on the path, a Python process finds fake GPUs behind the real bindings."""
 
-import sys
+import fake_driver
 
-if "tilefarm.workers.child" in " ".join(sys.orig_argv):
-    import fake_driver
-
-    fake_driver.install()
+fake_driver.install()
