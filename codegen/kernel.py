@@ -61,5 +61,10 @@ class Kernel:
         return self.cubin or self.binary
 
     @property
+    def loadable(self) -> bytes:
+        """What a GPU's driver is given."""
+        return self.cubin if self.precompiled else self.binary
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self.image).hexdigest()

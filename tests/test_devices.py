@@ -1,7 +1,10 @@
 """The contract that every device passes. It needs no IREE, so it runs on a bare GPU machine."""
 
 import dataclasses
+import os
 import pickle
+import re
+import statistics
 from functools import partial
 
 import pytest
@@ -10,7 +13,8 @@ import support
 from tilefarm.codegen import expr, native
 from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
 from tilefarm.codegen.expr import Expr, const
-from tilefarm.workers import jobs
+from tilefarm.codegen.native import specimens
+from tilefarm.workers import case, checkup, jobs
 from tilefarm.workers.child import Child, JobFailed
 
 N, K = 72, 96
@@ -53,8 +57,17 @@ class Bench:
     def measure(self, kernel, on=None):
         return self.call(partial(jobs.measure, kernel, on or problem(), None, 60, self.info))
 
+    def specimen(self, template):
+        """A kernel of this template, and the problem that it solves."""
+        found = specimens.specimens(self.info.target)[template]
+        kernel = native.build(found.dispatch, self.info.target, found.config)
+        return kernel, jobs.Problem(found.dispatch, Launch())
+
 
 REAL = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "hip")]
+GPUS = pytest.mark.parametrize("bench", [*REAL], indirect=True)
+NVIDIA = pytest.mark.parametrize("bench", [REAL[0]], indirect=True)
+CARDS = pytest.mark.parametrize("bench", REAL, indirect=True)
 
 
 @pytest.fixture(params=["cpu", "fake cuda", "fake hip", *REAL])
@@ -98,6 +111,77 @@ def test_a_fault_costs_one_kernel(bench):
     with pytest.raises(JobFailed, match=r"(?i)illegal_?address|SIG(SEGV|ABRT)"):
         bench.measure(*bench.kernels(matmul(shift=1 << 42)))
     assert bench.measure(*bench.kernels(matmul())).status == "ok"
+
+
+@GPUS
+def test_a_kernel_that_the_driver_turns_down_is_invalid_and_harms_nothing(bench):
+    kernel, on = bench.specimen("transpose")
+    threads = (2 * kernel.geometry.workgroup_size[0], 1, 1)
+    crowded = dataclasses.replace(kernel.geometry, workgroup_size=threads)
+    refused = [
+        dataclasses.replace(kernel, dynamic_shared_bytes=250 << 10),
+        dataclasses.replace(kernel, geometry=crowded),
+    ]
+    process = bench.call(os.getpid)
+    assert [bench.measure(each, on).status for each in refused] == ["invalid"] * 2
+    outcomes = bench.call(partial(jobs.contest, [*refused, kernel], on, 60, bench.info))
+    assert [outcome.status for outcome in outcomes] == ["invalid", "invalid", "ok"]
+    assert bench.call(os.getpid) == process
+
+
+@NVIDIA
+def test_the_driver_gets_the_ptx_and_all_the_shared_memory_that_it_needs(bench):
+    kernel, on = bench.specimen("transpose")
+    assert bench.measure(dataclasses.replace(kernel, cubin=b"not loaded"), on).status == "ok"
+
+    assert kernel.resources["shared_bytes"] and not kernel.dynamic_shared_bytes
+    both = bench.measure(dataclasses.replace(kernel, dynamic_shared_bytes=48 << 10), on)
+    assert both.status == "ok", both.message
+
+    future = re.sub(rb"\.version \S+", b".version 99.0", kernel.binary)
+    refused = bench.measure(dataclasses.replace(kernel, binary=future), on)
+    assert refused.status == "invalid" and "cannot load PTX 99.0" in refused.message
+
+
+@CARDS
+def test_every_template_agrees_with_the_emulator_and_with_ptxas(bench):
+    for template in specimens.specimens(bench.info.target):
+        kernel, on = bench.specimen(template)
+        figures = bench.call(partial(checkup.try_kernel, kernel, on.dispatch, bench.info))
+        if bench.info.driver == "CUDA 13.0":  # The release of our ptxas.
+            assert figures["driver_registers"] == figures["registers"], template
+        figures = bench.call(partial(checkup.against_emulator, kernel, on.dispatch, bench.info))
+        if template in ("map", "transpose"):  # These round once for each operation.
+            assert figures["identical"] == figures["outputs"], template
+
+
+def median_us(kernel, on, launches, cold, info):
+    loaded = jobs.connect(info).load(kernel, case.cases(on.dispatch, on.launch)[0])
+    loaded.warm_up()
+    return statistics.median(loaded.time(launches, cold) for _ in range(25))
+
+
+@CARDS
+def test_a_short_kernels_time_does_not_depend_on_its_batch(bench):
+    """With the events' cost left in, a lone launch would read about twice as long."""
+    kernel, on = bench.specimen("map")
+    alone, batched, cold = (
+        bench.call(partial(median_us, kernel, on, launches, cold, bench.info))
+        for launches, cold in ((1, False), (16, False), (1, True))
+    )
+    figures = bench.call(partial(checkup.timer, bench.info))
+    assert alone == pytest.approx(batched, rel=0.3), figures
+    assert cold > alone, figures
+    assert min(figures.values()) > 0
+
+
+@CARDS
+def test_blocking_launches_are_not_passed_on(bench, monkeypatch):
+    for name in ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING"):
+        monkeypatch.setenv(name, "1")
+    bench.child.close()
+    outcome = bench.measure(*bench.specimen("map"))
+    assert (outcome.status, outcome.message) == ("ok", "")
 
 
 @pytest.mark.parametrize("bench", ["fake cuda", "fake hip"], indirect=True)

@@ -63,7 +63,7 @@ def test_ptx_with_no_header():
     kernel = {"source": path_of("fill"), "arguments": arguments}
     kernel |= {"workgroup_size": 64, "workgroup_count": 1}
     found = own.planned({"kernel": kernel, "space": {"THREADS": [64, 32]}, "targets": "cuda:sm_80"})
-    assert "added .version 9.0, .target sm_80, .address_size 64" in found.notes[-1]
+    assert "added .version 8.0, .target sm_80, .address_size 64" in found.notes[-1]
     assert own.build(found.studies[0]).resources["registers"] > 0
     with pytest.raises(CompileError, match=r"allows only \[32\] threads"):
         own.build(found.studies[0], THREADS=32)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ import pytest
 
 from tilefarm.errors import TilefarmError
 from tilefarm.tuner.farm import Job, LocalFarm
-from tilefarm.workers import locks, vitals
+from tilefarm.workers import child, locks, vitals
 from tilefarm.workers.child import JobFailed, JobTimeout, WorkerLost
 from tilefarm.workers.worker import Worker
 
@@ -52,6 +53,36 @@ def test_a_child_is_replaced(farm, call, error, message):
         farm.call(Job(call, 1))
     assert not alive(first)
     assert farm.call(PID) != first
+
+
+HANG_UP = "import time; from tilefarm.workers import child; child._parent.close(); time.sleep(600)"
+GO_DEAF = "import signal; from tilefarm.workers import child; child._parent.recv = signal.pause"
+
+
+def test_a_process_that_is_stuck_in_a_driver_is_left_behind(monkeypatch):
+    """Such a process outlives SIGKILL. Here it is not sent one."""
+    stuck, kill = [], os.killpg
+    monkeypatch.setattr(os, "killpg", lambda group, _: stuck.append(group))
+    monkeypatch.setattr(child, "EXIT_SECONDS", 0.2)
+    worker = child.Child()
+    try:
+        with pytest.raises(JobTimeout):
+            worker.run(pickle.dumps(partial(time.sleep, 600)), 0.2)
+        with pytest.raises(JobFailed, match="did not end"):
+            worker.run(pickle.dumps(partial(exec, HANG_UP, {})), 30)
+        assert len(set(stuck)) == 2 and all(map(alive, stuck))
+    finally:
+        for group in stuck:
+            kill(group, signal.SIGKILL)
+
+
+def test_a_process_that_takes_no_job_is_replaced(monkeypatch):
+    monkeypatch.setattr(child, "SEND_SECONDS", 1)
+    worker = child.Child()
+    worker.run(pickle.dumps(partial(exec, GO_DEAF, {})), 30)
+    with pytest.raises(JobTimeout, match="took no job"):
+        worker.run(pickle.dumps(partial(len, bytes(900_000))), 30)
+    worker.close()
 
 
 def test_a_child_ends_with_a_parent_that_is_killed():

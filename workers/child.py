@@ -10,6 +10,8 @@ import os
 import pickle
 import resource
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,14 +19,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from tilefarm.errors import TilefarmError
 from tilefarm.workers import parcels
 
-START_SECONDS = 120
+START_SECONDS = SEND_SECONDS = 120
 MESSAGE_BYTES = 1500
 GLANCE_SECONDS = 1.0
 GIVE_WAY_SECONDS = 0.1
@@ -114,6 +116,9 @@ class Child:
                 kind, value = self._receive(value)
         except (EOFError, ConnectionError):
             raise self._obituary() from None
+        except BlockingIOError:
+            self.close()
+            raise JobTimeout(f"the process took no job within {SEND_SECONDS} s") from None
         except BaseException:
             self.close()
             raise
@@ -135,7 +140,13 @@ class Child:
 
     def _start(self) -> None:
         self.close()
-        self._pipe, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # whatever default timeout the user's program has set
+        # A process that is stuck between two jobs does not read, and a large job fills the socket.
+        limit = struct.pack("ll", SEND_SECONDS, 0)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        self._pipe = Connection(ours.detach())
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  It lives as long as the process.
         environment = {k: v for k, v in os.environ.items() if k not in _WITHHELD} | _SETTINGS
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)

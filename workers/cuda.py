@@ -166,7 +166,7 @@ class Cuda(Driver):
 
     def _module(self, kernel: Kernel) -> Handle:
         """The driver compiles the PTX, as it does when IREE's runtime loads an export."""
-        image = kernel.cubin if kernel.precompiled else kernel.binary + b"\0"
+        image = kernel.loadable + b"\0"  # PTX is a C string.
         try:
             return unwrap(cu.cuModuleLoadData, image, refusals=_UNLOADABLE)
         except LaunchRefused as error:

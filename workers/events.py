@@ -34,7 +34,8 @@ def tick_of(groups: Sequence[Sequence[float]]) -> float:
     A few readings of a coarse timer fall between its steps, so the least gap is not the answer.
     """
     distinct = (sorted({round(reading, 3) for reading in group}) for group in groups)
-    gaps = sorted({round(b - a, 3) for each in distinct for a, b in itertools.pairwise(each)})
+    pairs = (pair for each in distinct for pair in itertools.combinations(each, 2))
+    gaps = sorted({round(b - a, 3) for a, b in pairs})
     readings = [reading for group in groups for reading in group]
     for gap in reversed(gaps):
         on_a_step = [r for r in readings if abs(math.remainder(r, gap)) < min(gap / 10, 0.01)]

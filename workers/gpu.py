@@ -181,10 +181,10 @@ class Gpu(Device):
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._memory = functools.lru_cache(maxsize=4)(functools.partial(Memory, driver))
-        self._modules: dict[tuple[bytes, bytes, str, int], Module] = {}  # the last used, last
+        self._modules: dict[tuple[bytes, str, int], Module] = {}  # the last used, last
 
     def module(self, kernel: Kernel) -> Module:
-        key = (kernel.binary, kernel.cubin, kernel.symbol, kernel.dynamic_shared_bytes)
+        key = (kernel.loadable, kernel.symbol, kernel.dynamic_shared_bytes)
         self._modules[key] = self._modules.pop(key, None) or Module(self.driver, kernel)
         if len(self._modules) > KEPT_MODULES:
             del self._modules[next(iter(self._modules))]

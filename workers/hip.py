@@ -81,7 +81,7 @@ class Hip(Driver):
         unwrap(hip.hipMemsetD8Async, address, 0, size, self.stream)
 
     def load(self, kernel: Kernel) -> tuple[Handle, Handle]:
-        module = unwrap(hip.hipModuleLoadData, kernel.image)
+        module = unwrap(hip.hipModuleLoadData, kernel.loadable)
         return module, unwrap(hip.hipModuleGetFunction, module, kernel.symbol.encode())
 
     def unload(self, module: Handle) -> None:

@@ -1,5 +1,6 @@
 """PTX, whole or as an excerpt with no header."""
 
+import contextlib
 import math
 import re
 
@@ -9,6 +10,8 @@ from tilefarm.codegen.source.recipe import Recipe, Unit
 from tilefarm.codegen.targets import Target
 
 NEWEST_VERSION = "9.0"  # that ptxas 13.0 reads; it has every instruction of the older ones
+# Those of CUDA 12.0 and 12.8. A driver refuses a version that is newer than itself.
+_OLDER_VERSIONS = ("8.0", "8.7")
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
 _PARAMETER = re.compile(r"\.([busf])(\d+)\b(.*?)(?:\[(\d+)\])?\s*$", re.S)
 
@@ -37,8 +40,17 @@ def declared_size(text: str, name: str) -> tuple[int, ...]:
 
 
 def completed(text: str, target: Target) -> tuple[str, list[str]]:
-    """PTX that assembles, and what was done to it."""
-    usual = {"version": NEWEST_VERSION, "target": target.chip, "address_size": "64"}
+    """PTX that assembles, and what was done to it. It asks for as old a driver as it can."""
+    for older in () if re.search(r"(?m)^[ \t]*\.version\b", text) else _OLDER_VERSIONS:
+        with contextlib.suppress(CompileError):  # An error of its own shows at the newest version.
+            attempt = _with_header(text, target, older)
+            nvptx.assemble(attempt[0].encode(), target.chip)
+            return attempt
+    return _with_header(text, target, NEWEST_VERSION)
+
+
+def _with_header(text: str, target: Target, version: str) -> tuple[str, list[str]]:
+    usual = {"version": version, "target": target.chip, "address_size": "64"}
     header, done = [], []
     for directive, value in usual.items():
         pattern = rf"(?m)^[ \t]*\.{directive}[ \t]+([^\n/]+)"
