@@ -149,7 +149,7 @@ class Reference:
         kept = [axis for axis in axes if axis != self.axes[loop]]
 
         def dot(x: Array, y: Array) -> Array:
-            x, y = self.spread(x, loop), self._spread(y, loop)
+            x, y = self.spread(x, loop), self.spread(y, loop)
             return np.expand_dims(np.einsum(x, axes, y, axes, kept, optimize=True), self.axes[loop])
 
         total = dot(a.value, b.value).astype(holder_of(node.dtype))
