@@ -61,6 +61,21 @@ class Target:
         return self.kind == "cuda" and self.chip != "sm_75"
 
     @property
+    def has_direct_loads(self) -> bool:
+        """Whether an AMD chip can load 16 bytes per lane straight into shared memory."""
+        return self.chip == "gfx950"
+
+    @property
+    def banks_bytes(self) -> int:
+        """The width of one row of shared memory's banks."""
+        return 256 if self.chip == "gfx950" else 128
+
+    @property
+    def dies(self) -> int:
+        """A whole card deals its workgroups out to this many dies, each with its own L2 cache."""
+        return 8 if self.chip in ("gfx942", "gfx950") else 1
+
+    @property
     def vector_bytes(self) -> int:
         """The widest load."""
         return 64 if self._has("avx512f") else 32 if self._has("avx") else 16

@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.iree.tools import tool
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.llvm import backend
-from tilefarm.codegen.llvm.gpu import GpuBuilder
-from tilefarm.codegen.llvm.values import I1, I32, VOID, Value, literal, raw
+from tilefarm.codegen.llvm.gpu import SHARED, GpuBuilder
+from tilefarm.codegen.llvm.values import I1, I32, VOID, Index, Value, literal, raw
 from tilefarm.codegen.targets import Target
 
 CODE_OBJECT_VERSION = 500  # LLVM's default, 600, needs ROCm 6.3 or later.
@@ -20,6 +21,7 @@ CODE_OBJECT_VERSION = 500  # LLVM's default, 600, needs ROCm 6.3 or later.
 # eight, then one of four; and a rotation of sixteen by half.
 _DPP = {1: [0xB1], 2: [0x4E], 4: [0x141, 0x1B], 8: [0x128]}
 PRELOADING_CHIPS = ("gfx942", "gfx950")
+_MOST_LOADS, _MOST_SHARED = 63, 15  # The largest counts of `s_waitcnt`, which wait for nothing.
 
 
 def metadata(code: bytes, symbol: str = "") -> dict[str, Any]:
@@ -62,6 +64,11 @@ def assemble(text: str, target: Target, level: int = 2) -> tuple[bytes, str, str
     return link(code), optimised, asm
 
 
+def _reads_shared_memory(step: Value) -> bool:
+    spaces = (getattr(operand.type, "addrspace", None) for operand in step.operands)
+    return step.opname in ("load", "call") and SHARED in spaces
+
+
 class AmdgpuBuilder(GpuBuilder):
     thread_intrinsic = "llvm.amdgcn.workitem.id.x"
     group_intrinsic = "llvm.amdgcn.workgroup.id.x"
@@ -76,6 +83,54 @@ class AmdgpuBuilder(GpuBuilder):
         self.code.fence("release", "workgroup")
         self.call("llvm.amdgcn.s.barrier", VOID)
         self.code.fence("acquire", "workgroup")
+
+    def first_in_subgroup(self) -> Index:
+        """The number of this subgroup's first thread, in a scalar register."""
+        first = self.code.trunc(raw(self.thread() - self.thread() % self.target.subgroup_size), I32)
+        return self.index(self.call("llvm.amdgcn.readfirstlane.i32", I32, first))
+
+    def load_direct(self, target: Value, source: Value) -> None:
+        """Start copying each lane's 16 bytes at `source` to shared memory, where they lie in the
+        order of the lanes from `target`. That must be the same in every lane."""
+        size, offset, cache_policy = (literal(I32, n) for n in (16, 0, 0))
+        operands = (source, target, size, offset, cache_policy)
+        self._direct_loads.append(self.call("llvm.amdgcn.global.load.lds", VOID, *operands))
+
+    def await_loads(self, newest: int) -> None:
+        """Wait for all of this subgroup's loads from global memory but the `newest`."""
+        self._wait(min(newest, _MOST_LOADS), _MOST_SHARED)
+
+    def barrier_with_loads_under_way(self) -> None:
+        """As `barrier`, whose fences would wait for every direct load."""
+        self.code.fence("release", "wavefront")  # These only keep LLVM from moving accesses.
+        self._wait(_MOST_LOADS, 0)
+        self.call("llvm.amdgcn.s.barrier", VOID)
+        self.code.fence("acquire", "wavefront")
+
+    def _wait(self, loads: int, shared: int) -> None:
+        """`s_waitcnt`, as CDNA encodes it: the count of loads is split over two fields."""
+        no_exports = 7 << 4
+        counts = loads % 16 | no_exports | shared << 8 | loads // 16 << 14
+        self.call("llvm.amdgcn.s.waitcnt", VOID, literal(I32, counts))
+
+    @cached_property
+    def _direct_loads(self) -> list[Value]:
+        return []
+
+    def finish(self) -> str:
+        # Unless it is told that they cannot meet, LLVM makes each read of shared memory wait for
+        # every direct load. The kernel's own waits are in their place.
+        if self._direct_loads:
+            domain = self.module.add_metadata(["direct loads"])
+            scopes = self.module.add_metadata([self.module.add_metadata(["under way", domain])])
+            others = self.module.add_metadata([self.module.add_metadata(["landed", domain])])
+            for step in (step for block in self.function.blocks for step in block.instructions):
+                if any(step is load for load in self._direct_loads):
+                    step.set_metadata("alias.scope", scopes)
+                elif _reads_shared_memory(step):
+                    step.set_metadata("alias.scope", others)
+                    step.set_metadata("noalias", scopes)
+        return super().finish()
 
     def swap_word(self, word: Value, distance: int, dpp: bool) -> Value:
         if dpp and distance in _DPP:

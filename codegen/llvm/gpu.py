@@ -60,6 +60,11 @@ class GpuBuilder(Builder):
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + -(-size // 16) * 16
         return self.offset(self.shared, I8, start)
 
+    def reuse_scratch(self, size: int) -> Value:
+        """As `scratch`, but on top of the memory that was handed out before."""
+        self.scratch(max(0, size - self.scratch_bytes))
+        return self.shared
+
     def finish(self) -> str:
         # The emulator reads this, to round as the chip does.
         self.function.attributes.add(f'"target-cpu"="{self.target.chip}"')

@@ -1,4 +1,4 @@
-"""Matrix instructions, as one operation for both vendors: a 16x16x16 product per subgroup."""
+"""Matrix instructions, as one operation for both vendors: a product of 16x16 tiles per subgroup."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 TILE = 16
 CHUNK = 8  # Elements in 16 bytes. Only those of one chunk are sure to lie side by side.
+TURNING_CHIPS = ("gfx950",)  # of AMD's, those whose reads of shared memory can transpose
 
 # The address in shared memory of an operand's element, by its row or column and its step of k.
 Place = Callable[[Index, Index], Value]
@@ -24,6 +25,7 @@ class MatrixUnit(ABC):
     sums: int  # per lane and tile
     operand_words: int  # per lane and tile
     run: int  # of a lane's sums that lie side by side along n
+    steps = TILE  # of k, in one product
 
     def __init__(self, b: "GpuBuilder", dtype: str) -> None:
         self.b, self.dtype = b, dtype
@@ -46,6 +48,10 @@ class MatrixUnit(ABC):
     @abstractmethod
     def position(self, i: int) -> tuple[Index, Index]:
         """The row and the column, within the tile, of this lane's sum number `i`."""
+
+    def runs_by_column(self) -> list[list[int]]:
+        """The number of each run's first sum. Runs in the same columns are listed together."""
+        return [[i] for i in range(0, self.sums, self.run)]
 
 
 class MmaSync(MatrixUnit):
@@ -86,6 +92,9 @@ class MmaSync(MatrixUnit):
     def position(self, i: int) -> tuple[Index, Index]:
         return self.lane // 4 + i // 2 % 2 * 8, self.lane % 4 * 2 + (i // 4 * 8 + i % 2)
 
+    def runs_by_column(self) -> list[list[int]]:
+        return [[0, 2], [4, 6]]
+
 
 class _AmdUnit(MatrixUnit):
     """A lane holds `depth` steps of k of one row or column.
@@ -100,7 +109,14 @@ class _AmdUnit(MatrixUnit):
     def _instruction(self, first: Value, second: Value, sums: Value) -> Value: ...
 
     def load(self, place: Place, k_inner: bool) -> Value:
-        b, outer, first = self.b, self.lane % TILE, self.lane // TILE * self.depth % TILE
+        b, outer, first = self.b, self.lane % TILE, self.lane // TILE * self.depth % self.steps
+        if not k_inner and b.target.chip in TURNING_CHIPS:
+            # Sixteen lanes name the quarters of four lines, and each gets one column of those.
+            quarters = (
+                place(outer % 4 * 4, first + i + outer // 4) for i in range(0, self.depth, 4)
+            )
+            name, kind = "llvm.amdgcn.ds.read.tr16.b64.v4i16", shaped(I16, 4)
+            return b.vector([x for p in quarters for x in b.lanes(b.call(name, kind, p))])
         count = min(self.depth, CHUNK) if k_inner else 1
         pieces = (
             b.load(place(outer, first + i), shaped(I16, count), 2 * count)
@@ -127,6 +143,37 @@ class Mfma(_AmdUnit):
         return self.b.call(name, sums.type, first, second, sums, *[literal(I32, 0)] * 3)
 
 
+class MfmaPair(Mfma):
+    """Two MFMAs on the halves of 16 bytes, which a lane reads at once."""
+
+    steps, depth, operand_words = 32, 8, 4
+
+    def _instruction(self, first: Value, second: Value, sums: Value) -> Value:
+        for half in (range(4), range(4, 8)):
+            halves = (self.b.pick(x, x, half) for x in (first, second))
+            sums = super()._instruction(next(halves), next(halves), sums)
+        return sums
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    """LLVM's `bfloat`, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class MfmaWide(MfmaPair):
+    """gfx950's MFMA of 16x16x32."""
+
+    bfloat = _Bfloat()
+
+    def _instruction(self, first: Value, second: Value, sums: Value) -> Value:
+        kind = shaped(F16 if self.dtype == "f16" else self.bfloat, self.depth)
+        operands = [self.b.code.bitcast(x, kind) for x in (first, second)]
+        name = f"llvm.amdgcn.mfma.f32.16x16x32.{self.dtype}"
+        return self.b.call(name, sums.type, *operands, sums, *[literal(I32, 0)] * 3)
+
+
 class Wmma12(_AmdUnit):
     """AMD's gfx12."""
 
@@ -148,7 +195,11 @@ class Wmma11(Wmma12):
         return self.lane % TILE, self.lane // TILE + 2 * i
 
 
-def unit_for(chip: str) -> type[MatrixUnit] | None:
+def unit_for(chip: str, steps: int = TILE) -> type[MatrixUnit] | None:
+    """The chip's unit that takes this many steps of k at once, if it has one."""
+    if steps != TILE:
+        wide = {"gfx90a": MfmaPair, "gfx942": MfmaPair, "gfx950": MfmaWide}
+        return wide.get(chip) if steps == MfmaPair.steps else None
     if chip.startswith("sm_"):
         return MmaSync if chip != "sm_75" else None
     if chip in ("gfx90a", "gfx942", "gfx950"):

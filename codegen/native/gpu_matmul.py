@@ -9,6 +9,7 @@ from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, bytes_of, literal
 from tilefarm.codegen.native import scalar
+from tilefarm.codegen.native.epilogue import Column
 from tilefarm.codegen.native.pipeline import StagedSettings, StagedTemplate
 from tilefarm.codegen.native.template import is_power_of_two
 from tilefarm.codegen.space import Guess
@@ -74,6 +75,7 @@ class GpuMatmul(StagedTemplate[Settings]):
         zeros = [literal(left.layout.element, 0)] * (s.register_m * s.register_n)
         block = partial(b.fold, 0, s.block_k, RUN, multiply, unroll=1 if len(zeros) > 16 else 4)
         sums = iter(self.sweep(b, s, (left, right), block, zeros))
+        outputs = [Column(self.output(s, left), column, run_n) for column in columns]
         for row in (first + i for first in rows for i in range(run_m)):
-            for column in columns:
-                self.finish(s, left, row, column, [next(sums) for _ in range(run_n)])
+            for output in outputs:
+                output.finish(row, b.vector([next(sums) for _ in range(run_n)]))

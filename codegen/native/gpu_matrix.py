@@ -1,7 +1,9 @@
 """Contractions of f16 or bf16 on a GPU's matrix instructions. Each subgroup has a grid of tiles."""
 
-from dataclasses import dataclass
-from functools import partial
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
@@ -9,13 +11,21 @@ from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm import matrix
 from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
-from tilefarm.codegen.llvm.matrix import TILE
-from tilefarm.codegen.llvm.values import Index, Value
+from tilefarm.codegen.llvm.matrix import CHUNK, TILE, MatrixUnit
+from tilefarm.codegen.llvm.values import Index, Value, least
+from tilefarm.codegen.native import epilogue
+from tilefarm.codegen.native.body import Body
+from tilefarm.codegen.native.epilogue import Shares
+from tilefarm.codegen.native.layout import Layout
+from tilefarm.codegen.native.main_loop import Product
+from tilefarm.codegen.native.matrix_guesses import guesses
 from tilefarm.codegen.native.pipeline import StagedSettings, StagedTemplate
 from tilefarm.codegen.native.stage import Stage
 from tilefarm.codegen.native.structure import Contraction
 from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
+
+ENOUGH_TILES = 1024  # to fill any card without splitting k
 
 
 def _narrow(operand: Expr) -> Expr:
@@ -34,85 +44,165 @@ class Settings(StagedSettings):
     """`register_m` and `register_n` count a subgroup's tiles of 16 by 16."""
 
     subgroups_n: int
+    split_k: int = 1  # slices of each block, whose subgroups add their sums at the end
+    epilogue: str = "registers"
+    step_k: int = TILE
+    turn: bool = False
+    direct_loads: bool = False
+    dies: int = 1
 
 
 class GpuMatrix(StagedTemplate[Settings]):
+    """The template `matrix`: mma.sync, MFMA or WMMA on blocks in shared memory."""
+
     name = "matrix"
     settings = Settings
     bits, fewest_rows = True, TILE
 
     def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
         super().__init__(dispatch, target, shape)
-        self.operands = (_narrow(shape.a), _narrow(shape.b))
+        self.operands = (_narrow(self.shape.a), _narrow(self.shape.b))
         unit = matrix.unit_for(target.chip)
         assert unit
         self.unit = unit
 
     def parameters(self) -> Choices:
-        return self.staging_parameters() | {
+        target = self.target
+        choices = self.staging_parameters() | {
             "subgroups_n": (1, 2, 4, 8),
             "register_m": (1, 2, 4),
             "register_n": (1, 2, 4),
-            "block_k": (16, 32, 64, 128, 256),
+            "block_k": (16, 32, 64, 128, 256, 512),
+            "split_k": (1, 2, 4, 8),
+            "epilogue": ("shared", "registers"),
         }
+        if target.has_async_copy or target.has_direct_loads:
+            choices["stages"] = (1, 2, 3, 4, 6)
+        if matrix.unit_for(target.chip, 2 * TILE):
+            choices["step_k"] = (TILE, 2 * TILE)
+        if target.kind == "hip":
+            choices["turn"] = (False, True)
+        if target.has_direct_loads:
+            choices["direct_loads"] = (False, True)
+        if target.dies > 1:
+            choices["dies"] = (1, target.dies)
+        return choices
+
+    def shares(self, s: Settings) -> Shares:
+        down = s.workgroup_size // self.target.subgroup_size // (s.subgroups_n * s.split_k)
+        return Shares(down, s.subgroups_n, s.split_k, s.register_m, s.register_n)
 
     def tile(self, s: Settings) -> tuple[int, int]:
-        down, rest = divmod(s.workgroup_size // self.target.subgroup_size, s.subgroups_n)
-        return (0, 0) if rest else (down * s.register_m * TILE, s.subgroups_n * s.register_n * TILE)
+        if s.workgroup_size // self.target.subgroup_size % (s.subgroups_n * s.split_k):
+            return 0, 0
+        return self.shares(s).down * s.register_m * TILE, s.subgroups_n * s.register_n * TILE
+
+    def layouts(self, s: Settings) -> list[Layout]:
+        def fitted(layout: Layout) -> Layout:
+            patch = 1
+            if s.turn and layout.inner != layout.k:  # as deep as leaves every thread a patch
+                patch = max(2, math.gcd(CHUNK, layout.vectors // s.workgroup_size or 1))
+            quads = self.target.chip in matrix.TURNING_CHIPS
+            return replace(layout, patch=patch, banks_bytes=self.target.banks_bytes, quads=quads)
+
+        return [fitted(layout) for layout in super().layouts(s)]
+
+    def bypasses_registers(self, s: Settings) -> bool:
+        return s.direct_loads or super().bypasses_registers(s)
+
+    def tile_number(self, body: Body, s: Settings) -> Index:
+        """Workgroups go to the dies in turn. Each die gets a run of tiles, which share its L2."""
+        group = body.b.group()
+        if s.dies == 1:
+            return group
+        count = math.prod((body.extent(x) + (n - 1)) // n for x, n in self.tiles(s).items())
+        die = group % s.dies
+        return die * (count // s.dies) + least(die, count % s.dies) + group // s.dies
 
     def working_registers(self, s: Settings) -> int:
-        operands = (s.register_m + s.register_n) * self.unit.operand_words
+        operands = (s.register_m + s.register_n) * self.unit.operand_words * s.step_k // TILE
         return s.register_m * s.register_n * self.unit.sums + operands
 
     def legal(self, s: Settings) -> bool:
-        return s.block_k % TILE == 0 and super().legal(s)
+        if not matrix.unit_for(self.target.chip, s.step_k) or s.block_k % (s.step_k * s.split_k):
+            return False
+        if s.epilogue == "shared":
+            finishes = self.shares(s).round_bytes(self.unit.run) <= self.target.shared_bytes
+        else:
+            finishes = s.split_k == 1
+        return finishes and super().legal(s) and (not s.direct_loads or self._loads_directly(s))
+
+    def _loads_directly(self, s: Settings) -> bool:
+        """A subgroup's load fills a kilobyte with no gap."""
+        whole = all(layout.vectors % self.target.subgroup_size == 0 for layout in self.layouts(s))
+        gapless = whole and s.shared_layout != "padded"
+        return self.target.has_direct_loads and gapless and self.slots(s) > 1
+
+    def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
+        tiles = math.prod(-(-extent(loop) // tile) for loop, tile in self.tiles(s).items())
+        return (
+            super().sensible(s, extent)
+            and (s.split_k == 1 or tiles <= ENOUGH_TILES)
+            and (not s.turn or any(layout.patch > 1 for layout in self.layouts(s)))
+        )
 
     def starts(self, launch: Launch) -> list[Guess]:
-        lanes, deep = self.target.subgroup_size, 4 if self.target.has_async_copy else 2
-        large = (4, 4) if self.target.kind == "cuda" or lanes == 64 else (2, 4)
-        rows = launch.value(self.shape.m.extent)
-        # Subgroups down and across, their tiles down and across, the block, and the stages.
-        # With few rows, narrow tiles fill the device, and deep blocks keep enough loads under way.
-        shapes = [(1, 2, 1, 1, 256, deep), (1, 2, 1, 1, 128, deep), (1, 4, 1, 1, 64, 2)]
-        if rows > 2 * TILE:
-            shapes = [
-                (2, 2, *large, 32, deep),
-                (2, 4, *large, 64, min(3, deep)),
-                (2, 2, 2, 2, 32, 2),
-            ]
-        return [
-            {"workgroup_size": down * across * lanes, "subgroups_n": across, "block_k": block}
-            | {"register_m": tall, "register_n": wide, "stages": stages}
-            | {"vector_width": self.full_width, "group_m": 8 if rows >= 2048 else 1}
-            for down, across, tall, wide, block, stages in [*shapes, (1, 2, 1, 1, 16, 2)]
-        ]
+        m, n, k = (launch.value(x.extent) for x in (self.shape.m, self.shape.n, self.shape.k))
+        batch = math.prod(launch.value(loop.extent) for loop in self.shape.batch)
+        offered, found = self.parameters(), []
+        for forms in guesses(self.target, batch, m, n, k):
+            known = ({p: v for p, v in form.items() if p in offered} for form in forms)
+            usual = {"vector_width": self.full_width, "shared_layout": "swizzled"}
+            fitting = (usual | form for form in known if self.promising(usual | form, launch))
+            found += itertools.islice(fitting, 1)
+        return found
 
     def emit(self, b: GpuBuilder, s: Settings) -> None:
-        left, right = self.stage(b, s)
-        unit, subgroup = self.unit(b, self.operands[0].dtype), b.thread() // b.target.subgroup_size
-        top, side = (
-            subgroup // s.subgroups_n * s.register_m,
-            subgroup % s.subgroups_n * s.register_n,
-        )
-        rows = [(top + i) * TILE for i in range(s.register_m)]
-        columns = [(side + j) * TILE for j in range(s.register_n)]
+        stages, shares = self.stage(b, s), self.shares(s)
+        kind = matrix.unit_for(self.target.chip, s.step_k)
+        assert kind
+        unit = kind(b, self.operands[0].dtype)
+        zeros = [unit.zero()] * (shares.tall * shares.wide)
+        flat = self.sweep(b, s, stages, _product(unit, shares, *stages), zeros)
+        sums = [flat[i : i + shares.wide] for i in range(0, len(flat), shares.wide)]
+        tile = self.output(s, stages[0])
+        if s.epilogue == "registers":
+            epilogue.from_registers(tile, unit, shares, sums)
+            return
+        if self.slots(s) > 1:
+            b.barrier()
+        outputs = (store.value for store in self.dispatch.stores)
+        width = self.target.vector_bytes // self.widest(outputs)
+        epilogue.through_shared_memory(tile, unit, shares, sums, width)
 
-        def load(stage: Stage, outer: Index, step: Index) -> Value:
-            read = unit.load_right if stage is right else unit.load
-            return read(lambda i, k: stage.place(outer + i, step + k), stage.layout.k_inner)
 
-        def multiply(step: Index, sums: Values) -> Values:
-            lefts = [load(left, row, step) for row in rows]
-            rights = [load(right, column, step) for column in columns]
-            pairs = ((p, q) for p in lefts for q in rights)
-            return [unit.multiply(*pq, tile) for pq, tile in zip(pairs, sums, strict=True)]
+def _product(unit: MatrixUnit, shares: Shares, left: Stage, right: Stage) -> Product:
+    """This subgroup's slice of a block. A step's operands are read before the last one's are used."""
+    top, side, part = shares.of(unit.b)
+    length, count = left.layout.block // shares.slices, shares.tall + shares.wide
 
-        zeros = [unit.zero()] * (len(rows) * len(columns))
-        block = partial(b.fold, 0, s.block_k, TILE, multiply, unroll=4)
-        tiles = iter(self.sweep(b, s, (left, right), block, zeros))
-        for row in rows:
-            for column in columns:
-                sums = b.lanes(next(tiles))
-                for i in range(0, unit.sums, unit.run):
-                    down, across = unit.position(i)
-                    self.finish(s, left, row + down, column + across, sums[i : i + unit.run])
+    def load(stage: Stage, first: Index, tile: int, step: Index) -> Value:
+        start, on = (part * length, step) if isinstance(step, int) else (part * length + step, 0)
+
+        def place(outer: Index, k: Index) -> Value:
+            return stage.place(first * TILE + outer, start + k, tile * TILE, on)
+
+        return (unit.load if stage is left else unit.load_right)(place, stage.layout.k_inner)
+
+    def read(step: Index) -> Values:
+        lefts = [load(left, top * shares.tall, i, step) for i in range(shares.tall)]
+        return lefts + [load(right, side * shares.wide, j, step) for j in range(shares.wide)]
+
+    def multiply(operands: Values, sums: Values) -> Values:
+        pairs = itertools.product(operands[: shares.tall], operands[shares.tall :])
+        return [unit.multiply(*pair, tile) for pair, tile in zip(pairs, sums, strict=True)]
+
+    def advance(step: Index, carried: Values) -> Values:
+        return [*read(step), *multiply(carried[:count], carried[count:])]
+
+    def most(operands: Values, sums: Values) -> tuple[Values, Values]:
+        unroll = 7 if length <= 8 * unit.steps else 3
+        carried = unit.b.fold(unit.steps, length, unit.steps, advance, [*operands, *sums], unroll)
+        return carried[:count], carried[count:]
+
+    return Product(lambda: read(0), most, multiply)

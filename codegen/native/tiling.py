@@ -32,17 +32,19 @@ def split(flat: Index, extents: Sequence[Index]) -> list[Index]:
     return coordinates[::-1]
 
 
-def origins(body: Body, tiles: Tiles) -> dict[Expr, Index]:
-    """Where this workgroup's tile starts in each loop."""
+def origins(body: Body, tiles: Tiles, number: Index | None = None) -> dict[Expr, Index]:
+    """Where the tile of this `number`, or else this workgroup's, starts in each loop."""
     counts = [ceil_div(body.extent(loop), tile) for loop, tile in tiles.items()]
-    positions = split(body.b.group(), counts)
+    positions = split(body.b.group() if number is None else number, counts)
     return {loop: at * tile for (loop, tile), at in zip(tiles.items(), positions, strict=True)}
 
 
-def grouped_origins(body: Body, tiles: Tiles, group: int) -> dict[Expr, Index]:
+def grouped_origins(
+    body: Body, tiles: Tiles, group: int, number: Index | None = None
+) -> dict[Expr, Index]:
     """As `origins`, but the last two loops are covered in bands of `group` tiles, each down and
     then across. Workgroups that run at the same time then share more of both operands."""
-    origin, (m, n) = origins(body, tiles), list(tiles)[-2:]
+    origin, (m, n) = origins(body, tiles, number), list(tiles)[-2:]
     if group == 1:
         return origin
     rows, columns = (ceil_div(body.extent(loop), tiles[loop]) for loop in (m, n))

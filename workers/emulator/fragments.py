@@ -12,7 +12,7 @@ Position = Callable[[int, int], tuple[int, int]]  # of a lane's element
 
 @dataclass(frozen=True)
 class Fragments:
-    """Which elements of A, B and C each lane holds, in D = A B + C, with 16 steps of k."""
+    """Which elements of A, B and C each lane holds, in D = A B + C."""
 
     lanes: int
     a: Position  # row, k
@@ -20,6 +20,7 @@ class Fragments:
     c: Position  # row, column
     counts: tuple[int, int, int]  # elements per lane
     copies: int = 1  # Each part of the subgroup holds, and uses, a whole copy of A and B.
+    steps: int = 16  # of k
 
 
 MMA_SYNC = Fragments(
@@ -35,6 +36,14 @@ MFMA = Fragments(
     b=lambda lane, i: (lane % 16, lane // 16 * 4 + i),
     c=lambda lane, i: (lane // 16 * 4 + i, lane % 16),
     counts=(4, 4, 4),
+)
+MFMA_WIDE = Fragments(
+    64,
+    a=lambda lane, i: (lane % 16, lane // 16 * 8 + i),
+    b=lambda lane, i: (lane % 16, lane // 16 * 8 + i),
+    c=MFMA.c,
+    counts=(8, 8, 4),
+    steps=32,
 )
 WMMA_GFX11 = Fragments(
     32,

@@ -2,7 +2,15 @@
 
 import functools
 
-from tilefarm.workers.emulator.fragments import MFMA, MMA_SYNC, WMMA_GFX11, WMMA_GFX12, Fragments
+from tilefarm.workers.emulator import amd_memory
+from tilefarm.workers.emulator.fragments import (
+    MFMA,
+    MFMA_WIDE,
+    MMA_SYNC,
+    WMMA_GFX11,
+    WMMA_GFX12,
+    Fragments,
+)
 
 DECLARATIONS = """
 @emu.args = external global i64
@@ -18,11 +26,26 @@ declare ptr @emu.mailbox()
 declare void @emu.meet()
 declare i32 @emu.exchange(i32, i32)
 declare void @emu.read_row(ptr, ptr)
+declare i64 @emu.read_quad(ptr)
 declare void @emu.start_copy(ptr, ptr, i32)
 declare void @emu.commit_copies()
 declare void @emu.await_copies(i32)
 declare i32 @emu.thread_id(i64)
 declare i32 @emu.read(ptr, i64)
+; The host's back end calls this where it narrows or only moves a bfloat. No library here has it.
+define bfloat @__truncsfbf2(float %x) {
+  %bits = bitcast float %x to i32
+  %high = lshr i32 %bits, 16
+  %odd = and i32 %high, 1
+  %half = add i32 %odd, 32767
+  %nudged = add i32 %bits, %half
+  %nearest = lshr i32 %nudged, 16
+  %nan = fcmp uno float %x, %x
+  %word = select i1 %nan, i32 32704, i32 %nearest
+  %short = trunc i32 %word to i16
+  %r = bitcast i16 %short to bfloat
+  ret bfloat %r
+}
 """
 
 # The result type, the parameters and the lines of the body.
@@ -44,7 +67,7 @@ def _product(layout: Fragments, dtype: str) -> list[str]:
     lines = ["%lane = call i32 @emu.lane()", "%box = call ptr @emu.mailbox()"]
 
     def row(lane: int, operand: int, outer: int) -> int:
-        return ((lane * layout.copies // layout.lanes * 2 + operand) * 16 + outer) * 16
+        return ((lane * layout.copies // layout.lanes * 2 + operand) * 16 + outer) * layout.steps
 
     for operand, (x, where) in enumerate((("a", layout.a), ("b", layout.b))):
         n = layout.counts[operand]
@@ -65,14 +88,15 @@ def _product(layout: Fragments, dtype: str) -> list[str]:
     for i in range(layout.counts[2]):
         for operand, x in enumerate("xy"):
             lines += _lookup(f"{x}{i}", [row(n, operand, layout.c(n, i)[operand]) for n in lanes])
-            lines += [f"%{x}{i}.v = load <16 x float>, ptr %{x}{i}.p, align 4"]
+            for k in range(0, layout.steps, 16):
+                lines += [f"%{x}{i}.p{k} = getelementptr float, ptr %{x}{i}.p, i32 {k}"]
+                lines += [f"%{x}{i}.v{k} = load <16 x float>, ptr %{x}{i}.p{k}, align 4"]
         result = "%d" if i == layout.counts[2] - 1 else f"%d.{i}"
-        lines += [
-            f"%old{i} = extractelement {sums} %c, i32 {i}",
-            f"%new{i} = call float @emu.dot.{dtype}"
-            f"(<16 x float> %x{i}.v, <16 x float> %y{i}.v, float %old{i})",
-            f"{result} = insertelement {sums} {total}, float %new{i}, i32 {i}",
-        ]
+        lines += [f"%sum{i}.0 = extractelement {sums} %c, i32 {i}"]
+        for k in range(0, layout.steps, 16):
+            terms = f"<16 x float> %x{i}.v{k}, <16 x float> %y{i}.v{k}, float %sum{i}.{k}"
+            lines += [f"%sum{i}.{k + 16} = call float @emu.dot.{dtype}({terms})"]
+        lines += [f"{result} = insertelement {sums} {total}, float %sum{i}.{layout.steps}, i32 {i}"]
         total = result
     return lines
 
@@ -100,9 +124,10 @@ def _mma_sync(dtype: str) -> Definition:
     return result, ", ".join(parameters), [*lines, f"ret {result} %r"]
 
 
-def _amd_matrix(layout: Fragments, dtype: str, extra: str = "") -> Definition:
+def _amd_matrix(layout: Fragments, dtype: str, extra: str = "", bf16: str = "i16") -> Definition:
+    """`bf16` is the LLVM type by which the instruction takes that type's elements."""
     n, sums = layout.counts[0], f"<{layout.counts[2]} x float>"
-    operand = f"<{n} x {'half' if dtype == 'f16' else 'i16'}>"
+    operand = f"<{n} x {'half' if dtype == 'f16' else bf16}>"
     lines = [f"%{x} = bitcast {operand} %in.{x} to <{n} x i16>" for x in "ab"]
     parameters = f"{operand} %in.a, {operand} %in.b, {sums} %c{extra}"
     return sums, parameters, [*lines, *_product(layout, dtype), f"ret {sums} %d"]
@@ -209,6 +234,10 @@ def _definitions() -> dict[str, Definition]:
         "amdgcn.update.dpp.i32": ("i32", dpp, _DPP.splitlines()),
         "amdgcn.mfma.f32.16x16x16f16": _amd_matrix(MFMA, "f16", modifiers),
         "amdgcn.mfma.f32.16x16x16bf16.1k": _amd_matrix(MFMA, "bf16", modifiers),
+        "amdgcn.mfma.f32.16x16x32.f16": _amd_matrix(MFMA_WIDE, "f16", modifiers),
+        "amdgcn.mfma.f32.16x16x32.bf16": _amd_matrix(MFMA_WIDE, "bf16", modifiers, "bfloat"),
+        "amdgcn.readfirstlane.i32": _forward("exchange(i32 %word, i32 0)", "i32 %word", "i32"),
+        **amd_memory.definitions(),
     }
     for mode in _SOURCES:
         found[f"nvvm.shfl.sync.{mode}.i32"] = _shuffle(mode, "i32")

@@ -377,6 +377,14 @@ define void @emu.read_row(ptr %to, ptr %from) {
   ret void
 }
 
+; As @emu.read_row, for 8 bytes.
+define i64 @emu.read_quad(ptr %from) {
+  %line = load i64, ptr @line
+  call void @emu.touch_shared(ptr %from, i64 8, i64 8, i64 0, i64 %line)
+  %quad = load i64, ptr %from
+  ret i64 %quad
+}
+
 ; An asynchronous copy lands as late as it may. Until then its target holds NaN, and it counts as
 ; a write both when it starts and when it lands.
 define void @emu.start_copy(ptr %to, ptr %from, i32 %bytes) {

@@ -10,16 +10,24 @@ import numpy as np
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
 from tilefarm.workers.case import regions
 from tilefarm.workers.emulator.machine import Emulator, Span
+from tilefarm.workers.emulator.tensor_core import chip_of
 
 SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4
 LOG_ROWS = 1 << 20
+_LINE_BYTES = {
+    "gfx908": 64,
+    "gfx90a": 64,
+}  # AMD's caches fetch whole lines, of 128 bytes elsewhere.
 
 
 @dataclass(frozen=True)
 class Traffic:
-    fetched: dict[int, int]  # by binding: the bytes of the sectors that loads touch
+    fetched: dict[
+        int, int
+    ]  # by binding: the bytes of the sectors, or AMD's lines, that loads touch
     used: dict[int, int]  # by binding: the bytes that loads ask for
     bank_conflicts: float | None  # extra passes over shared memory, per pass that is needed
 
@@ -57,15 +65,15 @@ def _blocks(
 
 
 def _conflicts(
-    request: np.ndarray, lane: np.ndarray, address: np.ndarray, size: np.ndarray
+    request: np.ndarray, lane: np.ndarray, address: np.ndarray, size: np.ndarray, banks: int
 ) -> float:
     """The lanes go in turns that fill the banks once. A turn takes as many passes as the most
     distinct words that it needs from one bank."""
-    per_turn = np.maximum(1, BANKS * BANK_BYTES // np.maximum(size, BANK_BYTES))
+    per_turn = np.maximum(1, banks * BANK_BYTES // np.maximum(size, BANK_BYTES))
     turn, word = _blocks(request * 64 + lane // per_turn, address, size, BANK_BYTES)
     turns, number = np.unique(turn, return_inverse=True)
-    load = np.bincount(number * BANKS + word % BANKS, minlength=len(turns) * BANKS)
-    return float(load.reshape(-1, BANKS).max(1).mean() - 1)
+    load = np.bincount(number * banks + word % banks, minlength=len(turns) * banks)
+    return float(load.reshape(-1, banks).max(1).mean() - 1)
 
 
 def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
@@ -91,10 +99,18 @@ def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
         binding[(address >= base) & (address < base + end)] = i
     # An asynchronous copy is a load and a store on one line.
     request = _requests(line * 2 + written, lane)
+    chip = chip_of(kernel.llvm)
+    target = Target("hip" if chip.startswith("gfx") else "cuda", chip)
+    sector = SECTOR_BYTES if target.kind == "cuda" else _LINE_BYTES.get(chip, 128)
     fetched, used = {}, {}
     for i in np.unique(binding[(binding >= 0) & (written == 0)]):
         loads = [column[(binding == i) & (written == 0)] for column in (request, address, length)]
-        fetched[int(i)] = SECTOR_BYTES * len(_blocks(loads[0], loads[1], loads[2], SECTOR_BYTES)[0])
+        fetched[int(i)] = sector * len(_blocks(loads[0], loads[1], loads[2], sector)[0])
         used[int(i)] = int(_distinct(*loads)[2].sum())
     shared = [column[binding < 0] for column in (request, lane, address, length)]
-    return Traffic(fetched, used, _conflicts(*shared) if len(shared[0]) else None)
+    if not len(shared[0]):
+        return Traffic(fetched, used, None)
+    conflicts = _conflicts(
+        shared[0], shared[1], shared[2], shared[3], target.banks_bytes // BANK_BYTES
+    )
+    return Traffic(fetched, used, conflicts)

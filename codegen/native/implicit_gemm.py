@@ -1,0 +1,90 @@
+"""Reads a convolution as a matmul whose operand is gathered as it is copied: an implicit GEMM.
+
+Its window and channels are one loop already. Here its output positions become one loop too, and its
+addresses are parted into what changes within a copy and what does not.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tilefarm.codegen import expr, indexing
+from tilefarm.codegen.dispatch import Dispatch, Store
+from tilefarm.codegen.expr import Expr, apply, const, nodes
+from tilefarm.codegen.native.structure import Contraction, contiguous, contraction
+
+# Stand-ins for k: any step of the same run, and the first step of the same block.
+RUN, BLOCK = expr.loop(-3, const(1)), expr.loop(-4, const(1))
+
+
+def as_matmul(dispatch: Dispatch, shape: Contraction) -> tuple[Dispatch, Contraction]:
+    """The same computation, with the loops that only one operand has joined into m and n.
+
+    A tile then spans several rows of an image, or several images, where one alone would not fill
+    it. Loops stay apart where joining them would cost a matmul its vectors.
+    """
+    columns = [shape.n]
+    for outer in reversed(dispatch.loops[:-1]):
+        wider = _joined(dispatch, [outer, *columns])
+        strides = {indexing.stride(store.index, wider.loops[-1]) for store in wider.stores}
+        if outer in shape.a.loops or strides != {1}:
+            break
+        columns.insert(0, outer)
+    rows = [each for each in dispatch.loops if each not in shape.b.loops]
+    for group in (columns, rows):
+        if len(group) > 1 and (found := contraction(joined := _joined(dispatch, group))):
+            turned_away = contiguous(shape.a, shape.m) and not contiguous(found.a, found.m)
+            if not turned_away or contiguous(runs(found.a, found.k)[0], found.k):
+                dispatch, shape = joined, found
+    return dispatch, shape
+
+
+def _joined(dispatch: Dispatch, group: Sequence[Expr]) -> Dispatch:
+    """One loop runs over all of `group`, in the place of its last."""
+    extents = [each.extent for each in group]
+    flat = expr.loop(group[-1].number, expr.product(extents))
+    parts = dict(zip(group, indexing.unflatten(flat, extents), strict=True))
+
+    def rule(node: Expr) -> Expr:
+        if node.op == "load":
+            return Expr("load", node.dtype, [indexing.simplify(node.args[0])], node.attr)
+        return parts.get(node, node)
+
+    stores = tuple(
+        Store(s.buffer, indexing.simplify(expr.rewrite(s.index, rule)), expr.rewrite(s.value, rule))
+        for s in dispatch.stores
+    )
+    kept = [
+        flat if each == group[-1] else each for each in dispatch.loops if each not in group[:-1]
+    ]
+    return dataclasses.replace(dispatch, loops=tuple(kept), stores=stores)
+
+
+@lru_cache(maxsize=1024)
+def runs(operand: Expr, k: Expr) -> tuple[Expr, int]:
+    """The operand with `RUN` for k in each quotient of k, and the steps for which all of those stay
+    the same. That is 0 if there are none. In such a run, an image's channels lie side by side."""
+
+    def rule(node: Expr) -> Expr:
+        if node.op != "divui" or not node.args[1].static:
+            return node
+        top, bottom = node.args
+        if top.op == "divui" and top.args[0] == RUN:
+            return apply("divui", RUN, top.args[1] * bottom)
+        return apply("divui", RUN, bottom) if top == k else node
+
+    source = expr.rewrite(operand, rule)
+    quotients = (node for node in nodes(source) if node.op == "divui" and node.args[0] == RUN)
+    length = math.gcd(*(node.args[1].static or 1 for node in quotients))
+    return (source, length) if length % 2 == 0 else (operand, 0)
+
+
+@lru_cache(maxsize=1024)
+def parted(index: Expr, k: Expr) -> tuple[Expr, Expr] | None:
+    """An address at step `BLOCK + k` as the sum of two parts, if it is one. The first is the same in
+    every block, and the second for every thread. No run may end inside a block."""
+    whole = expr.rewrite(index, lambda node: {k: BLOCK + k, RUN: BLOCK}.get(node, node))
+    moving = expr.substitute(whole, dict.fromkeys(whole.loops - {BLOCK}, const(0)))
+    fixed = indexing.simplify(whole - moving)
+    return None if BLOCK in fixed.loops or index.reads else (fixed, indexing.simplify(moving))
