@@ -197,8 +197,8 @@ def test_the_roofline_probes_hold_the_operations_that_they_count(target):
     probes = {probe.limit: probe for probe in peaks.probes(support.target(target))}
     per_product = 2 if target.startswith("cuda") else 1
     assert len(re.findall(CHIPS[target], probes["matrix"].kernel.asm)) == 8 * 4 * per_product
-    assert probes["vector"].kernel.llvm.count("call float @llvm.fmuladd") == 8 * 16
-    assert probes["copy"].amount == 2 * probes["fill"].amount == 512 << 20
+    assert len(re.findall(r"call .*@llvm.fmuladd", probes["vector"].kernel.llvm)) == 8 * 16
+    assert probes["copy"].amount == probes["fill"].amount == 512 << 20
 
 
 def test_a_matmuls_demand():

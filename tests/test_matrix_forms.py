@@ -26,8 +26,9 @@ def convolution(layout, channels, filters, size, window=3, stride=1):
     w = p.arg(weights.replace("h", "r").replace("w", "s"), "f16")
     dims = images.translate(str.maketrans("chw", "fyx"))
     zeros = p.empty(dims, "f32", "0.0")
+    kind = p.type(zeros)
     text = f"""linalg.conv_2d_{layout} {{strides = dense<{stride}> : tensor<2xi64>}}
-        ins({x}, {w} : {p.type(x)}, {p.type(w)}) outs({zeros} : {p.type(zeros)}) -> {p.type(zeros)}"""
+        ins({x}, {w} : {p.type(x)}, {p.type(w)}) outs({zeros} : {kind}) -> {kind}"""
     body = "%h = arith.truncf %a : f32 to f16\n%r = arith.addf %h, %b : f16"
     sums = p._new(dims, "f32", text)
     return p.text(p.generic([sums, p.arg("f", "f16")], p.empty(dims, "f16"), body))

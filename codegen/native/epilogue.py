@@ -1,4 +1,4 @@
-"""What follows a contraction in a GPU workgroup: the rest of the dispatch's body, and its stores."""
+"""What follows a contraction in a GPU workgroup: the rest of the body, and its stores."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -75,7 +75,7 @@ def _loads_after(body: Body, shape: Contraction) -> list[Expr]:
 
 @dataclass(frozen=True)
 class Shares:
-    """How subgroups share a workgroup's tile: `down` by `across` of them, for each of `slices` of k,
+    """How subgroups share a workgroup's tile: `down` by `across` for each of `slices` of k,
     and each with `tall` by `wide` tiles of a matrix instruction."""
 
     down: int

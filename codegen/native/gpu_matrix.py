@@ -177,7 +177,7 @@ class GpuMatrix(StagedTemplate[Settings]):
 
 
 def _product(unit: MatrixUnit, shares: Shares, left: Stage, right: Stage) -> Product:
-    """This subgroup's slice of a block. A step's operands are read before the last one's are used."""
+    """This subgroup's slice of a block. Each step's operands are read a step ahead."""
     top, side, part = shares.of(unit.b)
     length, count = left.layout.block // shares.slices, shares.tall + shares.wide
 

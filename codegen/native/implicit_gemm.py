@@ -82,8 +82,8 @@ def runs(operand: Expr, k: Expr) -> tuple[Expr, int]:
 
 @lru_cache(maxsize=1024)
 def parted(index: Expr, k: Expr) -> tuple[Expr, Expr] | None:
-    """An address at step `BLOCK + k` as the sum of two parts, if it is one. The first is the same in
-    every block, and the second for every thread. No run may end inside a block."""
+    """An address at step `BLOCK + k` as the sum of two parts, if it is one. The first is the same
+    in every block, and the second for every thread. No run may end inside a block."""
     whole = expr.rewrite(index, lambda node: {k: BLOCK + k, RUN: BLOCK}.get(node, node))
     moving = expr.substitute(whole, dict.fromkeys(whole.loops - {BLOCK}, const(0)))
     fixed = indexing.simplify(whole - moving)
