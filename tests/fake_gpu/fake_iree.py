@@ -15,9 +15,8 @@ from tilefarm.workers.memory import aligned
 _nowhere = aligned(512)
 NOWHERE = Span(_nowhere.ctypes.data, len(_nowhere), True)  # takes accesses beyond a descriptor
 
-_CALL = r"(?:tail )?call (?:\w+ )*?"
 _HINTS = re.compile(
-    rf"(?m)^.*{_CALL}void @llvm\.amdgcn\.(sched\.|s\.barrier\.signal|s\.setprio|s\.waitcnt).*"
+    r"(?m)^.*call void @llvm\.amdgcn\.(sched\.|s\.barrier\.signal|s\.setprio|s\.waitcnt).*"
 )
 _FLOAT = re.compile(r"(?<= )(f0x[0-9A-F]+|[-+](inf|qnan)|-?\d+\.\d+(e[-+]\d+)?)(?![\w.])")
 _BUFFER_ACCESS = re.compile(
@@ -157,12 +156,28 @@ def _dpp(kind, control, rows, banks, zero_if_missing):
     return kind, parameters, _moved(kind, source, kept)
 
 
+def _hidden_arguments():
+    """Those of code object version 5 begin with the grid, in i32, and the size, in i16."""
+    lines = []
+    for axis in range(3):
+        lines += [
+            f"%count{axis} = call i32 @emu.read(ptr @emu.grid, i64 {axis})",
+            f"store i32 %count{axis}, ptr getelementptr (i32, ptr @fake.hidden, i64 {axis})",
+            f"%size{axis} = call i32 @emu.read(ptr @emu.size, i64 {axis})",
+            f"%short{axis} = trunc i32 %size{axis} to i16",
+            f"store i16 %short{axis}, ptr getelementptr (i16, ptr @fake.hidden, i64 {6 + axis})",
+        ]
+    return "ptr", "", [*lines, "ret ptr @fake.hidden"]
+
+
 def _definition(name, arguments):
     """A function that does what this call of `llvm.amdgcn.NAME` does, if the emulator lacks one."""
     numbers = [int(n) for n in re.findall(r"i32 (-?\d+)(?:,|$)", arguments)]
     kind, none = "float" if name.endswith(".f32") else "i32", [False] * 64
     if name == "mfma.f32.16x16x4f32":
         return _mfma_f32()
+    if name == "implicitarg.ptr":
+        return _hidden_arguments()
     if name in ("update.dpp.f32", "update.dpp.i32"):
         return _dpp(kind, *numbers[-3:], arguments.endswith("true"))
     if name in ("readlane.f32", "readlane.i32") and numbers:
@@ -249,4 +264,6 @@ def adapted(text, name):
 
     text = re.sub(r"(\bcall [^@\n]*)@llvm\.amdgcn\.([\w.]+)\((.*)\)", replaced, text)
     functions = (f"define internal {kind} {each}{body}" for (kind, body), each in defined.items())
-    return "\n".join([text, *functions])
+    return "\n".join(
+        [text, *functions, "@fake.hidden = internal global [64 x i32] zeroinitializer"]
+    )
