@@ -15,7 +15,7 @@ _UPDATE = re.compile(
     r"\s*%\S+ = (?:atomicrmw (?:volatile )?\w+|cmpxchg(?: weak)?(?: volatile)?) "
     rf"ptr addrspace\(([137])\) (.+?), ({_TYPE}) \S+(?:, \w+ \S+)? [^,]+, align (\d+)"
 )
-_SHARED = re.compile(r"(@\S+) = .*addrspace\(3\) global (\[.*\]|\w+)")
+_SHARED = re.compile(r"(@\S+) = .*addrspace\(3\) global (\[.*\]|<.*>|\w+)")
 _INTRINSIC = re.compile(r"@llvm\.((?:nvvm|amdgcn)\.[\w.]+)")
 _DROPPED = re.compile(
     r"\s*(target |attributes |fence |source_filename)|declare .*@llvm\.(nvvm|amdgcn)\."
