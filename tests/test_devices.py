@@ -65,8 +65,8 @@ class Bench:
 
 
 REAL = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "hip")]
-GPUS = pytest.mark.parametrize("bench", [*REAL], indirect=True)
-NVIDIA = pytest.mark.parametrize("bench", [REAL[0]], indirect=True)
+GPUS = pytest.mark.parametrize("bench", ["fake cuda", "fake hip", *REAL], indirect=True)
+NVIDIA = pytest.mark.parametrize("bench", ["fake cuda", REAL[0]], indirect=True)
 CARDS = pytest.mark.parametrize("bench", REAL, indirect=True)
 
 
