@@ -185,7 +185,8 @@ class Gpu(Device):
 
     def module(self, kernel: Kernel) -> Module:
         key = (kernel.loadable, kernel.symbol, kernel.dynamic_shared_bytes)
-        self._modules[key] = self._modules.pop(key, None) or Module(self.driver, kernel)
+        kept = key in self._modules
+        self._modules[key] = self._modules.pop(key) if kept else Module(self.driver, kernel)
         if len(self._modules) > KEPT_MODULES:
             del self._modules[next(iter(self._modules))]
         return self._modules[key]
