@@ -5,6 +5,7 @@ import os
 import pickle
 import statistics
 from functools import partial
+from unittest import mock
 
 import pytest
 from test_devices import Bench, matmul, median_us
@@ -121,6 +122,23 @@ def test_the_flush_reads_every_byte_and_writes_none(name):
         block[:], block[byte] = 0, 1  # A byte that is not zero makes it store, so it was read.
         with pytest.raises(Fault):
             read_only()
+
+
+def calls_made(kernel, info):
+    """How often the driver loads and fills at a kernel's second size, and if its cache is off."""
+    device = jobs.connect(info)
+    jobs.measure(kernel, dataclasses.replace(problem(1), cold=True), None, 60, info)
+    with (
+        mock.patch.object(device.driver, "load", wraps=device.driver.load) as load,
+        mock.patch.object(device.driver, "clear", wraps=device.driver.clear) as clear,
+    ):
+        jobs.measure(kernel, dataclasses.replace(problem(2), cold=True), None, 60, info)
+    return load.call_count, clear.call_count, os.environ.get("CUDA_CACHE_DISABLE")
+
+
+def test_a_second_size_needs_no_compiling_and_a_flush_no_writing(fake):
+    bench = fake()
+    assert bench.call(partial(calls_made, *bench.kernels(matmul()), bench.info)) == (0, 0, "1")
 
 
 def test_a_cuda_12_driver_works_and_refuses_only_what_it_cannot_load(fake):
