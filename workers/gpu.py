@@ -234,9 +234,11 @@ class Gpu(Device):
         unheld = self.timer.unheld
         return unheld and f"timed with the host's cost, for the stream cannot be held: {unheld}"
 
+    def memory(self, case: Case) -> Memory:
+        return self._with_room(functools.partial(self._memory, case), sum(map(len, case.images)))
+
     def load(self, kernel: Kernel, case: Case) -> Loaded:
-        size = sum(map(len, case.images))
-        return GpuKernel(self, kernel, self._with_room(functools.partial(self._memory, case), size))
+        return GpuKernel(self, kernel, self.memory(case))
 
     def check_health(self) -> None:
         sent, back = np.arange(4096, dtype=np.uint32), np.zeros(4096, np.uint32)

@@ -78,12 +78,18 @@ def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list
         on_gpu = kernel.geometry.subgroup_size is not None
         found = cases(problem.dispatch, problem.launch, on_gpu)
     child.allow(seconds)
+    allowed = slack_for(kernel, problem)
+    return (found if allowed == 1 else found[:1]), allowed
+
+
+def slack_for(kernel: Kernel, problem: AnyProblem) -> float:
+    """How many times the tolerance a kernel gets. With more than one, it meets no NaN."""
     ours = kernel.generator in ("native", "triton")
     if ours or problem.oracle or isinstance(problem, KernelProblem):
-        return found, 1.0
+        return 1.0
     # This checks our reading of the dispatch. IREE's approximations are its own affair: its
     # `powf`, for one, gives NaN where IEEE 754 gives infinity.
-    return found[:1], BASELINE_SLACK
+    return BASELINE_SLACK
 
 
 def _load(device: Device, kernel: Kernel, case: Case, seconds: float) -> Loaded:
@@ -194,9 +200,14 @@ def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
 
 
 def contest(
-    kernels: Sequence[Kernel], problem: AnyProblem, seconds: float, info: DeviceInfo
+    kernels: Sequence[Kernel],
+    problem: AnyProblem,
+    seconds: float,
+    info: DeviceInfo,
+    guests: Sequence[timing.Timer] = (),
 ) -> list[Outcome]:
-    """Check the kernels again, and time those that pass against each other."""
+    """Check the kernels again, and time those that pass against each other and against `guests`,
+    whose outcomes come last."""
     child.allow(PREPARE_SECONDS)
     device, timers, outcomes = connect(info), {}, {}
 
@@ -214,7 +225,8 @@ def contest(
         if i not in outcomes:
             with judged(i):
                 timers[i] = _checked_timer(device, kernel, problem, seconds)
+    timers |= enumerate(guests, len(kernels))
     samples = timing.interleave(list(timers.values()), _batch(device, problem))
     for i, taken in zip(timers, samples, strict=True):
         outcomes[i] = Outcome("ok", device.caveat, taken, device=info.name)
-    return [outcomes[i] for i in range(len(kernels))]
+    return [outcomes[i] for i in range(len(outcomes))]
