@@ -51,6 +51,7 @@ class Recorded:
     kernel: str
     card: str
     rows: list[Row] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict, compare=False)  # of T4 results
 
 
 def stem(path: Path) -> str:
@@ -67,12 +68,13 @@ def read(path: Path) -> Recorded:
     text = _text(path)
     entries = _json(path, text, found) if text.lstrip().startswith("{") else _table(path, text)
     rows: dict[tuple[Any, ...], Row] = {}
+    firsts: dict[Any, dict[str, Any]] = {}  # Each template has parameters of its own.
     for place, row in entries:
-        first = next(iter(rows.values()), row).config
+        first = firsts.setdefault(template := row.config.get("template"), row.config)
         if not row.config or row.config.keys() != first.keys():
             wanted = ", ".join(first) or "at least one"
             raise InputError(f"{place}: the parameters should be {wanted}")
-        key = tuple(map(row.config.get, first))
+        key = (template, *map(row.config.get, first))
         # Of a config that was measured more than once, the last time that it ran counts.
         if key not in rows or row.time_us is not None:
             rows[key] = row
@@ -178,7 +180,9 @@ def _json(path: Path, text: str, found: Recorded) -> Iterator[tuple[str, Row]]:
                 place = f"{path}: entry {key!r:.60}"
                 yield place, _cached(place, entry, data["tune_params_keys"])
         elif "results" in data:
-            unit = data.get("metadata", {}).get("timeunit", "ms")
+            found.metadata = data.get("metadata", {})
+            unit = found.metadata.get("timeunit", "ms")
+            found.card = str(found.metadata.get("card") or found.card)
             for number, entry in enumerate(data["results"], 1):
                 place = f"{path}: result {number}"
                 yield place, _result(place, entry, unit)

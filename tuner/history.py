@@ -1,4 +1,5 @@
-"""Finds the searches that a study can learn from: in `history`, and in its own run.
+"""Finds the searches that a study can learn from: in `history`, in its own run, and among those
+that come with tilefarm.
 
 Their times order the search. They are never stored as trials.
 """
@@ -14,6 +15,7 @@ from typing import Any
 from tilefarm.results import recorded
 from tilefarm.results.rows import Study, Trial
 from tilefarm.results.store import FILE, Store
+from tilefarm.tuner import measured
 from tilefarm.tuner.sweep_file import SweepFile
 from tilefarm.tuner.transfer import Source
 
@@ -35,7 +37,7 @@ def of_trials(trials: Sequence[Trial]) -> Source:
     return Source([trial.config for trial in tried], [trial.adjusted_us for trial in tried])
 
 
-def of_recorded(space: recorded.Recorded) -> Source:
+def of_recorded(space: recorded.Recorded | measured.Measured) -> Source:
     return Source([row.config for row in space.rows], [row.time_us for row in space.rows])
 
 
@@ -66,6 +68,11 @@ class History:
         for entry, name in enumerate(file.sweep.history):
             with file.blamed(("history", entry)):
                 self._named += [_Earlier(entry, *found) for found in _read(file.resolve(name))]
+
+    @property
+    def is_off(self) -> bool:
+        """Whether the sweep says `history: []`, and so wants none of tilefarm's own spaces."""
+        return "history" in self._file.sweep.model_fields_set and not self._file.sweep.history
 
     def notes(self, store: Store) -> list[str]:
         """A line for each entry of `history` that no study of the sweep can learn from."""
@@ -121,7 +128,8 @@ def _read(path: Path) -> Iterator[tuple[Study, Source]]:
 
 
 def as_study(space: recorded.Recorded, key: str) -> Study:
-    names = space.rows[0].config
-    choices = {name: list({row.config[name]: 0 for row in space.rows}) for name in names}
+    configs = [row.config for row in space.rows]
+    names = {name: 0 for config in configs for name in config}
+    choices = {name: list({c[name]: 0 for c in configs if name in c}) for name in names}
     named = (key, space.kernel, ["static"], "recorded", space.card)
     return Study(*named, cache="", weight=1, program="", choices=choices, replayed=True)

@@ -39,9 +39,12 @@ def _load(file: SweepFile) -> tuple[Recorded, list[Row]]:
         for value in (value for value in values if value not in choices[name]):
             hint = suggest("", map(str, choices[name]))
             raise file.error(("space", name), f"the file has no rows with {value!r}. {hint}")
-        rows = [row for row in rows if row.config[name] in values]
+        rows = [row for row in rows if row.config.get(name) in values]
     if not rows:
         raise file.error(("space",), "it leaves none of the file's rows")
+    if len({frozenset(row.config) for row in rows}) > 1:
+        hint = "choose one with `space: {template: NAME}`"
+        raise file.error(("recorded",), f"its templates have different parameters; {hint}")
     return space, rows
 
 

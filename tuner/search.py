@@ -37,7 +37,8 @@ def _as_drawn(space: Domain, stored: Iterable[Trial]) -> Iterator[Trial]:
 
 
 class Search:
-    """`stored` are the study's trials so far. Only the default sampler learns from `history`."""
+    """`stored` are the study's trials so far. Only the default sampler learns from `history`, and
+    starts with `leads`."""
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class Search:
         seed: int,
         choice: object,
         history: History = tuple,
+        leads: Sequence[Config] = (),
     ) -> None:
         name = name_of(choice)
         # A resumed search must not draw the same configs again. An exhaustive one has one order.
@@ -59,18 +61,22 @@ class Search:
         self._open: dict[str, optuna.Trial] = {}
         # These two learn nothing, and Optuna's books would be nearly all of their cost.
         self._study = None
+        self._leads: Iterator[Config] = iter(())
         if name not in ("random", "exhaustive") and space.points:
             data = list(_as_drawn(space, stored))
             if (sampler := sampler_for(choice, seed)) is None:
                 tried = Source([t.config for t in data], [t.adjusted_us for t in data])
                 sampler, data = Sampler(space, seed, history, tried), []
                 sampler.stops = False
+                self._leads = (lead for lead in leads if key_of(lead) not in self._seen)
             self._study, self._distributions = rebuild("search", space.values(), data, sampler)
 
     def ask(self, hurried: bool = False) -> Config | None:
         """A config that fits and has not been proposed before, or None if there is none left."""
         if self._study and isinstance(self._study.sampler, Sampler):
             self._study.sampler.spare = SPARE * hurried
+        if self._study and (lead := next(self._leads, None)):
+            self._study.enqueue_trial(lead)
         with contextlib.suppress(Exhausted):
             for _ in range(REJECTIONS if self._study else 0):
                 if (config := self._propose()) is not None:

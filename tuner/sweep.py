@@ -151,7 +151,7 @@ class Sweep(Section):
     kernel: OwnKernel | None = _key(None, "Your own kernel, in place of `input`.")
     recorded: str | None = _key(None, "A measured space to replay, in place of `input`.")
     baseline: Baseline | None = _key(None, "Another kernel, for the candidates to beat.")
-    history: Several[str] = _key([], "Runs or recorded spaces for the search to learn from.")
+    history: Several[str] = _key([], "Runs or recorded spaces to learn from. [] turns off ours.")
     function: str | None = _key(None, "The function to tune, if the program has several.")
     inputs: dict[Dimension, Input] = _key({}, "The function's arguments, by name or position.")
     sizes: Several[dict[str, Number]] = _key([], "Values for the sizes' names, and a `weight`.")
