@@ -5,6 +5,7 @@ from typing import Any
 
 NAMING = ("dispatch", "size", "target", "card")  # what tells a run's studies apart
 PASSED = ("ok", "untimed")  # the statuses of a trial that found no fault
+UNOPPOSED = "unopposed"  # the verdict on a winner whose baseline failed
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Trial:
     trial: int | None = None  # The store gives the number.
     metrics: dict[str, float] = field(default_factory=dict)  # the user's own
     # Any of: clock_mhz, memory_mhz, throttled (reasons, as text), noise (the samples' interquartile
-    # range over their median), drift (see Event), binary (a hash), same_as (a trial).
+    # range over their median), drift (see Event), binary (a hash), same_as (a trial),
+    # other_launches (at how many of them a finalist was found right).
     conditions: dict[str, Any] = field(default_factory=dict)
     busy_s: float = 0.0  # for which it held its device
 
@@ -74,12 +76,15 @@ class Final:
     samples_us: dict[str, list[float]]  # by trial; empty for one that is wrong at this size
     trial: int
     time_us: float
-    baseline_us: float
-    speedup: float
-    speedup_low: float
-    speedup_high: float
-    verdict: str
+    baseline_us: float | None  # None, as are the speed-ups, where the baseline failed
+    speedup: float | None
+    speedup_low: float | None
+    speedup_high: float | None
+    verdict: str  # `faster`, `same`, or `unopposed` where the baseline failed
     conditions: dict[str, Any] = field(default_factory=dict)  # as a trial's
+    # The vendor's BLAS, timed in the same rounds: its `name`, `time_us` and `samples_us`, and the
+    # winner's `speedup`, `speedup_low` and `speedup_high` over it. Or else its `failure`.
+    library: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

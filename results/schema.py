@@ -41,5 +41,16 @@ CREATE TABLE events (
     time REAL NOT NULL, device TEXT NOT NULL, kind TEXT NOT NULL, message TEXT NOT NULL, value REAL
 );
 """,
+    """
+ALTER TABLE finals RENAME TO finals_2;
+CREATE TABLE finals (
+    study TEXT PRIMARY KEY REFERENCES studies, device TEXT NOT NULL, samples_us JSON_TEXT NOT NULL,
+    trial INTEGER NOT NULL, time_us REAL NOT NULL, baseline_us REAL, speedup REAL, speedup_low REAL,
+    speedup_high REAL, verdict TEXT NOT NULL, conditions JSON_TEXT NOT NULL,
+    library JSON_TEXT NOT NULL
+);
+INSERT INTO finals SELECT *, '{}' FROM finals_2;
+DROP TABLE finals_2;
+""",
 ]
 FORMAT = len(STEPS)

@@ -18,6 +18,8 @@ _TRIAL = ["device", "generator", "baseline", "status", "time_us", "message", "st
 _CONDITIONS = dict.fromkeys(["noise", "drift", "clock_mhz", "memory_mhz"], "float")
 _CONDITIONS |= {"throttled": "string", "same_as": "Int64"}
 _FINAL = ["time_us", "baseline_us", "speedup", "speedup_low", "speedup_high"]
+_LIBRARY = {"library_us": "time_us", "vs_library": "speedup"}
+_LIBRARY |= {"vs_library_low": "speedup_low", "vs_library_high": "speedup_high"}
 
 
 def _settings(values: list[Any]) -> Any:
@@ -85,8 +87,10 @@ def best(store: Store) -> pd.DataFrame:
         "note",
         "stopped",
         "replayed",
+        "library",
+        *_LIBRARY,
     ]
-    kinds = dict.fromkeys([*_FINAL, *_ROOFLINE[:3], "leader_us"], "float") | {
+    kinds = dict.fromkeys([*_FINAL, *_ROOFLINE[:3], "leader_us", *_LIBRARY], "float") | {
         "trial": "Int64",
         "leader": "Int64",
     }
@@ -106,17 +110,24 @@ def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> 
 
 def _outcome(store: Store, study: Study, final: Final | None) -> dict[str, Any]:
     count, leader_us, leader = store.standing(study.key)
-    row = {"trials": count, "leader": leader, "leader_us": leader_us, "note": ""}
-    if final:
-        return row | vars(final)
-    baseline = store.baseline(study.key)
-    if baseline and baseline.status == "untimed":
-        note = f"no device: compiled{' and emulated' * (baseline.generator != 'source')} only"
-    elif baseline and baseline.status != "ok":
+    row = {"trials": count, "leader": leader, "leader_us": leader_us, "note": "", "library": ""}
+    baseline, notes = store.baseline(study.key), []
+    if baseline and not baseline.passed:
         whose = "the baseline" if baseline.generator != "iree" else "IREE's own kernel"
-        note = f"{whose}: {baseline.status}: {baseline.message}"
-    else:
-        note = "the finalists have not been timed; run the sweep again to finish"
+        notes.append(f"{whose}: {baseline.status}: {baseline.message}")
+    if final:
+        if "failure" in final.library:
+            notes.append(f"the vendor's BLAS was not timed: {final.library['failure']}")
+        library = {column: final.library.get(name) for column, name in _LIBRARY.items()}
+        library["library"] = final.library.get("name", "")
+        return row | vars(final) | library | {"note": "; ".join(notes)}
+    if baseline and baseline.status == "untimed":
+        notes.append(
+            f"no device: compiled{' and emulated' * (baseline.generator != 'source')} only"
+        )
+    elif leader is not None or not notes:
+        notes.append("the finalists have not been timed; run the sweep again to finish")
+    note = "; ".join(notes)
     return row | {"trial": baseline and baseline.trial, "verdict": "untimed", "note": note}
 
 

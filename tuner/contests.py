@@ -1,61 +1,145 @@
-"""Holds a card's finals. One kernel must serve every size of a dispatch, so each size times the
-finalists of them all."""
+"""Holds a card's finals. One kernel must serve every launch of a dispatch, so the finalists are
+checked at launches that were not tuned, and then each size times the finalists of them all."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
 from tilefarm.results.comparison import ONE_MOMENT
 from tilefarm.results.rows import Trial
-from tilefarm.tuner import drift, finals, records
+from tilefarm.tuner import drift, finals, launches, records
 from tilefarm.tuner.standing import Standing
-from tilefarm.tuner.tasks import NoDevice, Task
-from tilefarm.tuner.trying import Trying
+from tilefarm.tuner.study import Study
+from tilefarm.tuner.tasks import Job, NoDevice, Task
+from tilefarm.tuner.trying import BASELINE_SECONDS, Trying
+from tilefarm.workers import vendor, vitals
+from tilefarm.workers.jobs import Outcome
+
+Note = Callable[[str], None]
 
 
-def of_card(
-    trying: Trying, standings: Sequence[Standing], note: Callable[[str], None]
-) -> Iterator[Task[None]]:
-    groups, later = defaultdict(list), drift.timed_next(trying.store.events())
+def _groups(standings: Sequence[Standing]) -> list[list[Standing]]:
+    groups = defaultdict(list)
     for standing in standings:
         groups[standing.study.group].append(standing)
-    for group in groups.values():
-        doubt, own = ONE_MOMENT[not group[0].study.target.is_gpu], {}
-        for standing in group:
-            leaders = finals.finalists(trials := standing.past.trials, later)
-            own[standing] = leaders + finals.outsiders(trials, leaders, doubt, 1 / len(group))
+    return list(groups.values())
+
+
+def _finalists(
+    group: Sequence[Standing], later: Callable[[Trial], float]
+) -> dict[Standing, list[Trial]]:
+    doubt, own = ONE_MOMENT[not group[0].study.target.is_gpu], {}
+    for standing in group:
+        leaders = finals.finalists(trials := standing.past.trials, later)
+        own[standing] = leaders + finals.outsiders(trials, leaders, doubt, 1 / len(group))
+    return own
+
+
+def rechecks(trying: Trying, standings: Sequence[Standing], note: Note) -> Iterator[Task[None]]:
+    later = drift.timed_next(trying.store.events())
+    return (_recheck(trying, group, later, note) for group in _groups(standings))
+
+
+def _recheck(
+    trying: Trying, group: Sequence[Standing], later: Callable[[Trial], float], note: Note
+) -> Task[None]:
+    """A finalist that is wrong at another launch becomes a failed trial, and gives up its place."""
+    store, study = trying.store, group[0].study
+    passed = next((standing.study for standing in group if standing.baseline), None)
+    while waiting := {
+        finals.binary_of(trial): trial
+        for found in _finalists(group, later).values()
+        for trial in found
+        if launches.CHECKED not in trial.conditions and study.other_launches
+    }:
+        baseline = trying.baseline(passed) if passed else None
+        failures = yield from launches.failures(
+            {binary: records.kernel(store, trial) for binary, trial in waiting.items()},
+            study.posed(baseline if study.needs_oracle else None),
+            study.other_launches,
+            baseline if baseline and baseline.generator == "iree" else None,
+            study.card,
+            trying.timeout,
+        )
+        for binary, failure in failures.items():
+            note(f"{study.name}: trial {waiting[binary].trial} is out: {failure.message}")
+        with store.transaction():
+            for standing in group:
+                for trial in standing.past.trials:
+                    binary = finals.binary_of(trial)
+                    if binary in waiting and trial.passed and not trial.baseline:
+                        store.amend(_rechecked(trial, failures.get(binary), study))
+                standing.reread()
+
+
+def _rechecked(trial: Trial, failure: Outcome | None, study: Study) -> Trial:
+    if failure:
+        failed = replace(trial, status=failure.status, message=failure.message)
+        return replace(failed, time_us=None, samples_us=[])
+    noted = {launches.CHECKED: len(study.other_launches)}
+    return replace(trial, conditions=trial.conditions | noted)
+
+
+def of_card(trying: Trying, standings: Sequence[Standing], note: Note) -> Iterator[Task[None]]:
+    later = drift.timed_next(trying.store.events())
+    for group in _groups(standings):
+        own = _finalists(group, later)
         yield from (_hold(trying, standing, own, note) for standing in group)
 
 
 def _hold(
-    trying: Trying,
-    standing: Standing,
-    own: dict[Standing, list[Trial]],
-    note: Callable[[str], None],
+    trying: Trying, standing: Standing, own: dict[Standing, list[Trial]], note: Note
 ) -> Task[None]:
     baseline, study, store = standing.baseline, standing.study, trying.store
-    if not baseline:
+    if not baseline and (study.needs_baseline or not own[standing]):
         return
-    entrants = [baseline, *(trial for found in own.values() for trial in found)]
+    entrants = [*filter(None, [baseline]), *(trial for found in own.values() for trial in found)]
     earlier = store.final(study.key)
     if earlier and set(earlier.samples_us) == {str(trial.trial) for trial in entrants}:
         return
     if len(entrants) > 1:
-        note(f"{study.title}: timing the finalists against the baseline")
+        against = "the baseline" if baseline else "each other"
+        note(f"{study.title}: timing the finalists against {against}")
     distinct = {finals.binary_of(trial): trial for trial in entrants}
     kernels = [records.kernel(store, trial) for trial in distinct.values()]
     try:
-        outcomes = yield from trying.contest(study, kernels)
-        if not outcomes[0].samples_us:
-            raise TilefarmError(outcomes[0].message)
+        outcomes, library = yield from _contest(trying, study, kernels)
+        taken = dict(zip(distinct, outcomes, strict=True))
+        needed = [taken[finals.binary_of(t)] for t in ([baseline] if baseline else own[standing])]
+        if not any(outcome.samples_us for outcome in needed):
+            raise TilefarmError(needed[0].message)
     except NoDevice:
         raise
     except TilefarmError as error:
         note(f"{study.title}: the finals failed: {error}")
         return
-    taken = dict(zip(distinct, outcomes, strict=True))
     samples = {str(t.trial): list(taken[finals.binary_of(t)].samples_us) for t in entrants}
     final = finals.decide(baseline, own[standing], samples, outcomes[0].device)
+    if library.samples_us:
+        figures = finals.against_library(final, library.message, library.samples_us)
+        final = replace(final, library=figures)
+    elif library.status != vendor.ABSENT:
+        final = replace(final, library={"failure": library.message})
     with store.transaction():
         store.put(replace(final, conditions=outcomes[0].conditions))
+
+
+def _contest(
+    trying: Trying, study: Study, kernels: Sequence[Kernel]
+) -> Task[tuple[list[Outcome], Outcome]]:
+    """The kernels' outcomes, and that of the vendor's BLAS. They do without it if it crashes."""
+    library = Outcome(vendor.ABSENT)
+    if call := study.contest_with_library(kernels, BASELINE_SECONDS):
+        try:
+            job = Job(partial(vitals.observed, call), BASELINE_SECONDS, study.card)
+            *outcomes, library = yield job
+        except NoDevice:
+            raise
+        except TilefarmError as error:
+            library = Outcome("crashed", str(error).strip().splitlines()[-1])
+        else:
+            return outcomes, library
+    return (yield from trying.contest(study, kernels)), library

@@ -1,12 +1,12 @@
 """The study of one of a program's dispatches. One kernel serves all of its sizes."""
 
 import importlib.metadata
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 
 import tilefarm
-from tilefarm.codegen import codec, generators
+from tilefarm.codegen import codec, gemm, generators
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.expr import Unsupported
@@ -15,12 +15,15 @@ from tilefarm.codegen.native import peaks
 from tilefarm.codegen.program import Program, Site
 from tilefarm.codegen.space import Family, Space
 from tilefarm.errors import InputError
+from tilefarm.tuner import launches, measured
+from tilefarm.tuner.measured import Measured
 from tilefarm.tuner.rival import Rival
+from tilefarm.tuner.sizes import Size
 from tilefarm.tuner.study import EMULATOR, Study
 from tilefarm.tuner.sweep_file import SweepFile, tolerance_of
 from tilefarm.tuner.whole import Subject
-from tilefarm.workers import case
-from tilefarm.workers.jobs import Problem
+from tilefarm.workers import case, vendor
+from tilefarm.workers.jobs import Outcome, Problem
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,6 +32,7 @@ class DispatchStudy(Study):
     site: Site
     families: list[Family]  # before the sweep's `space` chose among them
     rival: Rival | None = None  # the sweep's `baseline`, in place of IREE's kernel
+    all_sizes: tuple[Size, ...] = ()  # the sweep's
 
     @cached_property
     def _built(self) -> list[object]:
@@ -55,6 +59,31 @@ class DispatchStudy(Study):
     @property
     def needs_oracle(self) -> bool:
         return bool(self.problem.dispatch.opaque_outputs)
+
+    @property
+    def needs_baseline(self) -> bool:
+        return self.needs_oracle or self.rival is not None
+
+    @cached_property
+    def other_launches(self) -> Sequence[launches.Other]:
+        # A user's baseline is built for one launch, and so is no oracle at another.
+        if not self.all_sizes or (self.needs_oracle and self.rival):
+            return ()
+        return launches.others(self.site, self.program.arguments, self.all_sizes)
+
+    def measured(self) -> tuple[list[Measured], list[Config]]:
+        assert isinstance(self.space, Space)
+        if not self.timed:
+            return [], []
+        found = measured.nearest(self.problem.dispatch, self.space, self.target, self.card)
+        return found, measured.leads(found, self.space)
+
+    def contest_with_library(
+        self, kernels: Sequence[Kernel], seconds: float
+    ) -> Callable[..., list[Outcome]] | None:
+        if self.target.is_gpu and gemm.recognise(self.problem.dispatch, self.problem.launch):
+            return partial(vendor.contest, kernels, self.problem, seconds)
+        return None
 
     def generator(self, config: Config) -> str:
         return "source" if self._rival(config) else generators.name_of(config)
@@ -90,9 +119,7 @@ def studies_of(
         dispatch = replace(dispatch, streamed=())
     studies: dict[Launch, Study] = {}
     for size in subject.sizes:
-        # A dispatch that is launched from several places is tuned for its largest launch.
-        launches = [call.launch(size.leaves()) for call in site.calls]
-        launch = max(launches, key=partial(case.footprint, dispatch))
+        launch = launches.tuned(site, dispatch, size)
         if (need := case.footprint(dispatch, launch)) > case.MAX_BYTES:
             limit = f"the limit is {case.MAX_BYTES >> 30} GiB"
             message = f"at {size.label}, {site.name} needs {need / 2**30:.1f} GiB; {limit}"
@@ -113,6 +140,7 @@ def studies_of(
                 program=program,
                 site=site,
                 families=families,
+                all_sizes=subject.sizes,
             )
         studies[launch].sizes.append(size.label)
         studies[launch].weight += size.weight

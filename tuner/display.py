@@ -53,7 +53,7 @@ def data(table: pd.DataFrame, form: str) -> None:
 def best(table: pd.DataFrame, configs: Mapping[int, Mapping[str, object]] = {}) -> None:
     """`configs` are the winners', by trial, if they are to be shown."""
 
-    def line(row: Any) -> list[object]:
+    def line(row: Any, library: bool) -> list[object]:
         gain = Ratio(row["speedup"], row["speedup_low"], row["speedup_high"])
         times = [_time(row["baseline_us"]), _time(row["time_us"])]
         shown = gain if row["verdict"] == "faster" else ""
@@ -64,30 +64,28 @@ def best(table: pd.DataFrame, configs: Mapping[int, Mapping[str, object]] = {}) 
             row["trial"],
             *times,
             shown,
+            *(_against_library(row) if library else []),
             "" if pd.isna(row["roofline"]) else f"{row['roofline']:.0%}",
             row["verdict"],
             *([label(configs.get(row["trial"], {}))] if configs else []),
         ]
 
-    header = [
-        "dispatch",
-        "size",
-        "target",
-        "trial",
-        "baseline",
-        "best",
-        "speed-up (95%)",
-        "roofline",
-        "verdict",
-        *["config"] * bool(configs),
-    ]
     for card, rows in table.groupby("card", sort=False):
+        libraries = [row["library"] for row in _rows(rows) if row.get("library")]
+        header = ["dispatch", "size", "target", "trial", "baseline", "best", "speed-up (95%)"]
+        header += [libraries[0], "best against it"] if libraries else []
+        header += ["roofline", "verdict", *["config"] * bool(configs)]
         print(f"\n{card}" + ": replayed, not measured" * bool(rows["replayed"].any()))
-        _table(header, map(line, _rows(rows)))
+        _table(header, (line(row, bool(libraries)) for row in _rows(rows)))
         for note, noted in rows[rows["note"] != ""].groupby("note", sort=False):
             print(note if len(noted) == len(rows) else f"{', '.join(noted['dispatch'])}: {note}")
     if table.empty:
         print("The run has no study: none of the program's dispatches can be tuned.")
+
+
+def _against_library(row: Any) -> list[object]:
+    gain = Ratio(row["vs_library"], row["vs_library_low"], row["vs_library_high"])
+    return [_time(row["library_us"]), gain if row["library"] else ""]
 
 
 def trials(table: pd.DataFrame, more: Sequence[str] = ()) -> None:

@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from tilefarm.codegen.iree import bundle, tuning_spec
-from tilefarm.errors import TilefarmError
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.errors import InputError, TilefarmError
 from tilefarm.results.rows import Study, Trial
 from tilefarm.results.store import Store
-from tilefarm.tuner import proof, records, winners
+from tilefarm.tuner import admission, proof, records, winners
 from tilefarm.tuner.farm import Farm, LocalFarm
+from tilefarm.tuner.progress import duration
 from tilefarm.tuner.selection import Selection, check, named_trials, programs_for
 from tilefarm.tuner.study import EMULATOR
 from tilefarm.tuner.whole import Runner
@@ -38,6 +40,16 @@ class _Choice:
     trials: dict[str, Trial]  # by dispatch
     notes: list[str]
     automatic: bool  # The user named no trial and no size, so whatever does not help is left out.
+    named: frozenset[str]  # the dispatches whose trials the user named
+    # Of the chosen dispatches, those whose baseline failed: its trial, at each size where it did.
+    failed: dict[str, dict[str, Trial]]
+
+    def leave_out(self, name: str, why: str) -> None:
+        number = self.trials.pop(name).trial
+        if name in self.named:
+            raise InputError(f"trial {number} cannot be exported: {why}")
+        self.failed.pop(name, None)
+        self.notes.append(f"{name} keeps IREE's kernel: trial {number} is left out: {why}")
 
 
 def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Exported]:
@@ -56,6 +68,8 @@ def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Ex
                 d.card for d in devices if d.target.name == target and card in (d.card, EMULATOR)
             )
             runner = Runner(subject, program, local, farm, next(same, None))
+            for name, why in admission.refusals(store, runner, own, choice.trials).items():
+                choice.leave_out(name, why)
             results.append(_write(store, runner, out / target.replace(":", "-"), card, choice))
     if subject.shapes is not None:  # Plain iree-compile does not read ONNX.
         (out / CONVERTED).write_bytes(subject.source)
@@ -98,28 +112,75 @@ def _choose(
         timed = any(store.final(study.key) for study in studies)
         why = "none is faster" if timed else "no finals were timed; name a trial with --trial"
         notes.append(f"IREE's own kernels stay: {why}")
-    return _Choice(chosen, notes, automatic=not named and size is None)
+    failed: dict[str, dict[str, Trial]] = {}
+    for study in (study for study in studies if study.dispatch in chosen):
+        if (baseline := store.baseline(study.key)) and not baseline.passed:
+            failed.setdefault(study.dispatch, {}).update(dict.fromkeys(study.sizes, baseline))
+    return _Choice(chosen, notes, not named and size is None, frozenset(named), failed)
+
+
+def _kernels(store: Store, choice: _Choice) -> dict[str, Kernel]:
+    return {name: records.kernel(store, trial) for name, trial in choice.trials.items()}
+
+
+def _settle_disputes(store: Store, runner: Runner, choice: _Choice) -> None:
+    """Where IREE's kernel disagrees with the reference, either may be the wrong one.
+
+    So a kernel that changes the program's outputs there is exported only if the user names it.
+    """
+    for name, baselines in list(choice.failed.items()):
+        disputed = [size for size, trial in baselines.items() if trial.status == "wrong_result"]
+        if disputed and name not in choice.named:
+            trial = choice.trials[name]
+            alone = proof.build(runner, {name: records.kernel(store, trial)})
+            try:
+                runner.at(disputed).compare(runner.untuned(runner.program.flags), alone)
+            except TilefarmError as error:
+                why = f"it agrees with the reference, but not with IREE ({error})"
+                choice.leave_out(name, f"{why}. To export it, name it with --trial")
+
+
+def _prove(
+    store: Store, runner: Runner, choice: _Choice
+) -> tuple[bytes, dict[str, list[vmfb.Comparison]]]:
+    """The tuned build, and its comparisons with the untuned one at each size where that works."""
+    if runner.card:
+        _settle_disputes(store, runner, choice)
+    trials, notes, comparisons = choice.trials, choice.notes, {}
+    tuned = proof.build(runner, _kernels(store, choice))
+    if not (runner.card and trials):
+        return tuned, {}
+    failed = {size: trial for sizes in choice.failed.values() for size, trial in sizes.items()}
+    sound = runner.at([size.label for size in runner.subject.sizes if size.label not in failed])
+    if sound.subject.sizes:
+        untuned, losers = runner.untuned(runner.program.flags), []
+        optional = [name for name in trials if name not in choice.failed]
+        try:
+            if choice.automatic and optional and len(runner.program.sites) > 1:
+                losers = proof.losers(sound, (untuned, tuned), optional)
+        except TilefarmError as error:
+            notes.append(f"the winners were not timed one by one in the program: {error}")
+        for name in losers:
+            number = trials.pop(name).trial
+            notes.append(f"{name} keeps IREE's kernel: trial {number} is no faster in place")
+        tuned = proof.build(runner, _kernels(store, choice)) if losers else tuned
+        comparisons = sound.compare(untuned, tuned)
+        weights = [size.weight for size in sound.subject.sizes]
+        strict = choice.automatic and bool(trials) and not failed
+        notes += proof.slowdowns(comparisons, weights, strict)
+    for size in runner.at(list(failed)).subject.sizes:
+        (time_us,), baseline = runner.race([tuned], size), failed[size.label]
+        notes.append(
+            f"at {size.label} the tuned program ran, in {duration(time_us)}, and was not compared "
+            f"with the untuned one. IREE's own kernel: {baseline.status}: {baseline.message}"
+        )
+    return tuned, comparisons
 
 
 def _write(store: Store, runner: Runner, folder: Path, card: str, choice: _Choice) -> Exported:
     subject, program, trials, notes = runner.subject, runner.program, choice.trials, choice.notes
-    kernels = {name: records.kernel(store, trial) for name, trial in trials.items()}
-    tuned, comparisons = proof.build(runner, kernels), {}
-    if runner.card and kernels:
-        untuned, losers = runner.untuned(program.flags), []
-        try:
-            if choice.automatic and len(program.sites) > 1:
-                losers = proof.losers(runner, (untuned, tuned), list(kernels))
-        except TilefarmError as error:
-            notes.append(f"the winners were not timed one by one in the program: {error}")
-        for name in losers:
-            notes.append(
-                f"{name} keeps IREE's kernel: trial {trials[name].trial} is no faster in place"
-            )
-            del trials[name], kernels[name]
-        tuned = proof.build(runner, kernels) if losers else tuned
-        comparisons, weights = runner.compare(untuned, tuned), [s.weight for s in subject.sizes]
-        notes += proof.slowdowns(comparisons, weights, choice.automatic and bool(kernels))
+    tuned, comparisons = _prove(store, runner, choice)
+    kernels = _kernels(store, choice)
     for contest in records.contests(store).values():
         if contest.card == runner.card:
             notes += proof.against_other_flags(runner, contest, tuned)
@@ -133,7 +194,7 @@ def _write(store: Store, runner: Runner, folder: Path, card: str, choice: _Choic
     for name, trial in trials.items():
         facts = {"trial": trial.trial, "config": trial.config, "timed": trial.status == "ok"}
         manifest["dispatches"][name] |= facts
-    shown = "ran" if comparisons else "compiled only"
+    shown = "ran" if comparisons or (runner.card and choice.failed) else "compiled only"
     measured = {size: list(map(dataclasses.asdict, found)) for size, found in comparisons.items()}
     manifest |= {"input": subject.name, "onnx_shapes": subject.shapes}
     manifest |= {"card": card, "proof": shown, "whole_program": measured}

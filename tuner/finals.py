@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tilefarm.codegen.domain import key_of
-from tilefarm.results.rows import Final, Trial
+from tilefarm.results.rows import UNOPPOSED, Final, Trial
 from tilefarm.tuner.drift import EVERY
 from tilefarm.workers import timing
 
@@ -76,30 +77,49 @@ def _named(timed: Sequence[Trial], binaries: Sequence[str]) -> list[Trial]:
 
 
 def decide(
-    baseline: Trial, own: Sequence[Trial], samples: Mapping[str, list[float]], device: str
+    baseline: Trial | None, own: Sequence[Trial], samples: Mapping[str, list[float]], device: str
 ) -> Final:
     """The first half of the rounds picks the challenger, and the second half alone measures it.
 
-    Finalists that cannot be told from the fastest are tied. The config that sorts first wins a
-    tie, whatever the noise and the order of the trials.
+    Without a baseline the challenger wins unopposed, and one of `own` must have samples.
     """
-    before = samples[str(baseline.trial)]
-    half = len(before) // 2
-    early = {key_of(t.config): samples[str(t.trial)][:half] for t in own if samples[str(t.trial)]}
-    baseline_us = statistics.median(before[half:])
+    half = max(map(len, samples.values())) // 2
+    challenger = _challenger(own, {trial: taken[:half] for trial, taken in samples.items()})
+    after = samples[str(challenger.trial)][half:] if challenger else []
+    if baseline is None:
+        assert challenger
+        assert challenger.trial is not None
+        won = (challenger.study, device, dict(samples), challenger.trial, statistics.median(after))
+        return Final(*won, None, None, None, None, UNOPPOSED)
+    before = samples[str(baseline.trial)][half:]
+    baseline_us = statistics.median(before)
     winner, time_us, gain = baseline, baseline_us, timing.Ratio(1.0, 1.0, 1.0)
-    if early:
-        fastest = min(early.values(), key=statistics.median)
-        tied = (key for key, taken in early.items() if _tied(taken, fastest))
-        first = min(tied)
-        challenger = next(trial for trial in own if key_of(trial.config) == first)
-        after = samples[str(challenger.trial)][half:]
-        if (ratio := timing.speedup(before[half:], after)).faster:
-            winner, time_us, gain = challenger, statistics.median(after), ratio
+    if challenger and (ratio := timing.speedup(before, after)).faster:
+        winner, time_us, gain = challenger, statistics.median(after), ratio
     assert winner.trial is not None
     verdict = "same" if winner is baseline else "faster"
     figures = (time_us, baseline_us, gain.value, gain.low, gain.high)
     return Final(baseline.study, device, dict(samples), winner.trial, *figures, verdict)
+
+
+def _challenger(own: Sequence[Trial], samples: Mapping[str, list[float]]) -> Trial | None:
+    """Finalists that cannot be told from the fastest are tied. The config that sorts first wins a
+    tie, whatever the noise and the order of the trials."""
+    timed = [(trial, taken) for trial in own if (taken := samples[str(trial.trial)])]
+    if not timed:
+        return None
+    fastest = min((taken for _, taken in timed), key=statistics.median)
+    tied = (trial for trial, taken in timed if _tied(taken, fastest))
+    return min(tied, key=lambda trial: key_of(trial.config))
+
+
+def against_library(final: Final, name: str, samples_us: Sequence[float]) -> dict[str, Any]:
+    """What `Final.library` holds, from the rounds that measured the winner."""
+    half = len(samples_us) // 2
+    gain = timing.speedup(samples_us[half:], final.samples_us[str(final.trial)][half:])
+    times = {"time_us": statistics.median(samples_us[half:]), "samples_us": list(samples_us)}
+    gains = {"speedup": gain.value, "speedup_low": gain.low, "speedup_high": gain.high}
+    return {"name": name} | times | gains
 
 
 def _tied(samples: list[float], fastest: list[float]) -> bool:

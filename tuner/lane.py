@@ -29,7 +29,7 @@ class Lane:
         self._tuning, self._store, self._trying = tuning, tuning.store, tuning.trying
         self._note = tuning.progress.note
         self._running = 0
-        self._drift: drift.Drift | None = None  # None while nothing can be timed
+        self._drift: drift.Drift | None = None  # None while no baseline has a time
         self._turn: Standing | None = None
         self._tasks = self._phases()
 
@@ -58,15 +58,17 @@ class Lane:
         ready = [(s.study, s.baseline) for s in self.standings if s.baseline]
         if timed and ready:
             self._drift = drift.Drift(self._trying, ready, began, self._note)
+        if timed and (ready or not all(s.study.needs_baseline for s in self.standings)):
             yield from self._together(
                 [limits.measure(self._store, self.card, self.standings, self._note)]
             )
         while (task := self._candidate()) or self._running:
             yield task
         self._tuning.stopped(self.standings)
-        if not self._drift:
+        if not timed:
             return
-        yield from self._together(self._drift.closing())
+        yield from self._together(self._drift.closing() if self._drift else ())
+        yield from self._together(contests.rechecks(self._trying, self.standings, self._note))
         yield from contests.of_card(self._trying, self.standings, self._note)
 
     def _baseline(self, standing: Standing) -> Task[None]:
@@ -76,9 +78,10 @@ class Lane:
         outcome = (yield from self._trying.check(study, kernel)) if kernel else built
         assert isinstance(outcome, Outcome)
         noted = {"binary": binary_of(kernel)} if kernel else {}
-        self._keep(
-            standing, self._trying.record(study, study.baseline_config, kernel, outcome, noted)
-        )
+        trial = self._trying.record(study, study.baseline_config, kernel, outcome, noted)
+        self._keep(standing, trial)
+        if not trial.passed and not study.needs_baseline:
+            self._note(f"{study.title}: IREE's kernel failed ({trial.status}); the search goes on")
 
     def _room(self) -> int:
         """How many trials may be under way: one on each device, and more at the compilers."""

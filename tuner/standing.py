@@ -1,12 +1,13 @@
 """How far one study has come. Adding a trial costs the same however many it has."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilefarm.results.rows import Trial
 from tilefarm.results.store import Store
 from tilefarm.tuner.search import Search
-from tilefarm.tuner.stopping import Gains
+from tilefarm.tuner.stopping import PATIENCE, Gains
 from tilefarm.tuner.study import Study
 from tilefarm.tuner.tasks import Promise
 
@@ -29,7 +30,9 @@ class Standing:
         self.study, self._store = study, store
         self.count, self.best_us, _ = store.standing(study.key)
         self.baseline = store.baseline(study.key)  # its row, if candidates can be held against it
-        if self.baseline and not self.baseline.passed:  # It is tried again: all else waits on it.
+        if (
+            self.baseline and not self.baseline.passed
+        ):  # It is tried again: it may only have met bad luck.
             self.baseline, self.count = None, self.count - 1
         self.floor_us = 0.0  # by the card's roofline
         self.running = 0
@@ -57,10 +60,16 @@ class Standing:
         if trial.time_us is not None:
             self.best_us = min(trial.time_us, self.best_us or trial.time_us)
 
+    def reread(self) -> None:
+        """Some of its stored trials have been amended."""
+        vars(self).pop("past", None)
+
     @property
     def started(self) -> int:
         return self.count + self.running
 
     def worth(self) -> float:
+        if not self.baseline and self.best_us is None and self.started <= PATIENCE:
+            return math.inf  # Its baseline failed, so the program cannot run without a kernel.
         launches = self.study.weight * self.study.launches
         return self.past.gains.worth(self.running, launches, self.floor_us)

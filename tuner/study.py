@@ -4,12 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefarm.codegen.domain import Config, Domain
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.targets import Target
 from tilefarm.workers import jobs
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.launches import Other
+    from tilefarm.tuner.measured import Measured
 
 EMULATOR = "emulator"  # The card of a target that has no device.
 
@@ -77,6 +81,11 @@ class Study(ABC):
         """Whether only the baseline can say what the outputs should be."""
         return False
 
+    @property
+    def needs_baseline(self) -> bool:
+        """Whether the search ends if the baseline fails."""
+        return True
+
     def measurement(
         self, kernel: Kernel, oracle: Kernel | None, best_us: float | None, seconds: float
     ) -> Callable[..., jobs.Outcome]:
@@ -88,6 +97,21 @@ class Study(ABC):
     ) -> Callable[..., list[jobs.Outcome]]:
         """The call that times several kernels in turns on one device."""
         return partial(jobs.contest, kernels, self.posed(oracle), seconds)
+
+    def contest_with_library(
+        self, kernels: Sequence[Kernel], seconds: float
+    ) -> Callable[..., list[jobs.Outcome]] | None:
+        """As `contest`, with the vendor's BLAS last. None if a BLAS has nothing like the study."""
+        return None
+
+    @property
+    def other_launches(self) -> "Sequence[Other]":
+        """Where the group's kernel must be right too, though no study is tuned there."""
+        return ()
+
+    def measured(self) -> "tuple[list[Measured], list[Config]]":
+        """Of the spaces that come with tilefarm, those like this study, and their best configs."""
+        return [], []
 
     def posed(self, oracle: Kernel | None) -> Any:
         return replace(self.problem, oracle=oracle) if oracle else self.problem

@@ -2,20 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 from tilefarm.codegen.domain import Config
 from tilefarm.results.rows import Trial
 from tilefarm.results.store import Store
 from tilefarm.tuner import records, stopping
 from tilefarm.tuner.farm import Farm
-from tilefarm.tuner.history import History
+from tilefarm.tuner.history import History, of_recorded
 from tilefarm.tuner.lane import Lane
 from tilefarm.tuner.plan import Plan
 from tilefarm.tuner.progress import Progress
+from tilefarm.tuner.sampler_names import name_of
 from tilefarm.tuner.search import Search
 from tilefarm.tuner.standing import Standing
 from tilefarm.tuner.tasks import Task
+from tilefarm.tuner.transfer import Source
 from tilefarm.tuner.trying import Trying
 
 
@@ -33,6 +34,7 @@ class Tuning:
         budget = self.sweep.budget
         self.allowance = stopping.Allowance(self.sweep, trials)
         self.history = history or History(plan.file)
+        self._credited: set[tuple[str, str]] = set()  # cards and drivers, of measured spaces
         self.timeboxed = budget.time is not None
         self.trying = Trying(store, budget.timeout)
         records.put_plan(store, plan)
@@ -56,7 +58,7 @@ class Tuning:
 
     def _over(self, standing: Standing) -> str:
         """Why the study gets no further trial. Empty if it does."""
-        if not standing.baseline:
+        if not standing.baseline and standing.study.needs_baseline:
             return "its baseline failed"
         budget, spent = self.sweep.budget, self.allowance.reason(standing.started)
         watched = not (standing.stopped or spent) and (budget.stall or budget.roofline)
@@ -71,12 +73,8 @@ class Tuning:
         return not self._over(standing)
 
     def ask(self, standing: Standing, hurried: bool) -> Config | None:
-        study, settings = standing.study, self.sweep.search
-        if standing.search is None:
-            sources = partial(self.history.sources, self.store, study.key)
-            standing.search = Search(
-                study.space, standing.past.trials, settings.seed, settings.sampler, sources
-            )
+        study = standing.study
+        standing.search = standing.search or self._search(standing)
         if (config := standing.search.ask(hurried)) is None:
             standing.stopped = stopping.EXHAUSTED
             if standing.started == 1:
@@ -84,6 +82,21 @@ class Tuning:
             return None
         standing.running += 1
         return config
+
+    def _search(self, standing: Standing) -> Search:
+        study, settings = standing.study, self.sweep.search
+        wanted = not self.history.is_off and name_of(settings.sampler) == "default"
+        found, leads = study.measured() if wanted else ([], [])
+        for card, driver in {(each.card, each.driver) for each in found} - self._credited:
+            self._credited.add((card, driver))
+            self.progress.note(f"history: learning from trials measured on {card} ({driver})")
+        shipped = [of_recorded(each) for each in found]
+
+        def sources() -> list[Source]:
+            return [*shipped, *self.history.sources(self.store, study.key)]
+
+        trials = standing.past.trials
+        return Search(study.space, trials, settings.seed, settings.sampler, sources, leads)
 
     def tell(self, standing: Standing, trial: Trial) -> None:
         assert standing.search

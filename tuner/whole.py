@@ -1,7 +1,7 @@
 """The whole program that a sweep is about: building it here, and running it on a device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,11 @@ class Runner:
     local: Farm  # compiles
     farm: Farm  # has the device
     card: str | None  # None if there is no device
+
+    def at(self, labels: Collection[str]) -> "Runner":
+        """A runner for those sizes alone."""
+        sizes = tuple(size for size in self.subject.sizes if size.label in labels)
+        return replace(self, subject=replace(self.subject, sizes=sizes))
 
     def compile(self, call: Callable[[], Any]) -> Any:
         return self.local.call(Job(call, tools.COMPILE_SECONDS))

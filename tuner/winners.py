@@ -15,12 +15,13 @@ def choose(
     finals = [final for study in studies if (final := store.final(study.key))]
     if len(finals) < len(studies):
         return None, []
-    baselines = [trial for study in studies if (trial := store.baseline(study.key))]
-    before = [f.samples_us[str(t.trial)] for f, t in zip(finals, baselines, strict=True)]
+    baselines = [str(trial.trial) for study in studies if (trial := store.baseline(study.key))]
+    # IREE's kernel has no samples at a size at which it failed.
+    before = [f.samples_us.get(number, []) for f, number in zip(finals, baselines, strict=True)]
     candidates = {
         int(number): [final.samples_us[number] for final in finals]
         for number in finals[0].samples_us
-        if number != str(baselines[0].trial) and all(f.samples_us.get(number) for f in finals)
+        if number not in baselines and all(f.samples_us.get(number) for f in finals)
     }
 
     def weighted(samples: Sequence[Sequence[float]]) -> list[float]:
@@ -35,11 +36,12 @@ def choose(
         faster = [
             n
             for n, after in candidates.items()
-            if timing.speedup(weighted(before), weighted(after)).faster
+            if not all(before) or timing.speedup(weighted(before), weighted(after)).faster
         ]
         winner = min(faster, key=lambda n: statistics.median(weighted(candidates[n])), default=0)
     if winner not in candidates:
         return None, []
-    gains = map(timing.speedup, before, candidates[winner])
-    slower = [(study, gain) for study, gain in zip(studies, gains, strict=True) if gain.high < 1]
+    pairs = zip(studies, before, candidates[winner], strict=True)
+    gains = ((study, timing.speedup(old, new)) for study, old, new in pairs if old)
+    slower = [(study, gain) for study, gain in gains if gain.high < 1]
     return store.trial(winner), [f"{s.dispatch} gets slower at {s.size}: {g}" for s, g in slower]

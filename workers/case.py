@@ -70,9 +70,11 @@ class Case:
         launch: Launch,
         fill: Callable[[int], np.ndarray],
         gpu: bool = True,
+        like: "Case | None" = None,
     ) -> None:
         """`fill` gives the contents of each buffer that the dispatch reads. See `Reference` for
-        `gpu`."""
+        `gpu`. `like` differs only in its offsets, and lends its reference if its inputs are equal.
+        """
         self.dispatch, self.launch, self.regions = dispatch, launch, regions(dispatch, launch)
         self.images: list[np.ndarray] = []
         self.origins: list[int] = []
@@ -89,10 +91,13 @@ class Case:
         for buffer in sorted(read):
             self.view(self.images, buffer)[:] = fill(buffer)
         buffers = {buffer: self.view(self.images, buffer) for buffer in read}
-        try:
-            self.expected = Reference(dispatch, launch, buffers, gpu).outputs()
-        except IndexError:
-            raise TilefarmError("no inputs were found that keep its indices in range") from None
+        if like and all(same_bits(buffers[i], like.view(like.images, i)).all() for i in read):
+            self.expected: list[Expected] = list(like.expected)
+        else:
+            try:
+                self.expected = Reference(dispatch, launch, buffers, gpu).outputs()
+            except IndexError:
+                raise TilefarmError("no inputs were found that keep its indices in range") from None
         for part in self.expected:
             if part.buffer not in read:
                 self._poison(part)

@@ -79,6 +79,24 @@ function gainTiles(run, scope, timed) {
   } else {
     tiles.push(tile("Speed-up", "Not measured", "no baseline has a time here"));
   }
+  const compared = scope.studies.filter((study) => known(study.library_us));
+  if (compared.length) {
+    const [theirs, ours] = ["library_us", "after_us"].map((time) =>
+      sum(compared.map((study) => perRun(study, time))),
+    );
+    const [study] = compared,
+      alone = compared.length === 1;
+    tiles.push(
+      tile(
+        `Best against ${study.library}`,
+        factor(alone ? study.vs_library : theirs / ours),
+        alone
+          ? `95% interval ${interval(study.vs_library_low, study.vs_library_high)}`
+          : `over ${compared.length} plain matmuls`,
+        change(theirs, ours),
+      ),
+    );
+  }
   const others = distinct(states)
     .filter((state) => state !== "faster")
     .map((state) => `${tally(state)} ${state}`);
@@ -206,6 +224,12 @@ function showGains(run, scope) {
         ...numberColumn("95% interval", won("speedup_low"), factor),
         cell: (study) => interval(won("speedup_low")(study), study.speedup_high),
       },
+      ...(scope.studies.some((study) => known(study.library_us))
+        ? [
+            timeColumn("Vendor's BLAS", (study) => study.library_us),
+            numberColumn("Best against it", (study) => study.vs_library, factor),
+          ]
+        : []),
       verdictColumn,
       {
         ...numberColumn("Trial", (study) => study.best),

@@ -40,7 +40,7 @@ const shortened = (text, most) => (text.length > most ? `${text.slice(0, most - 
 const TONES = {
   good: ["faster", "ok", "winner", "healthy", "joined"],
   plain: ["same", "baseline", "not started", "left", "undecided", "only in A", "only in B"],
-  warn: ["untimed", "replayed", "unconfirmed", "drifting", "waiting", "stopped early"],
+  warn: ["untimed", "replayed", "unconfirmed", "unopposed", "drifting", "waiting", "stopped early"],
 };
 
 function badge(word) {

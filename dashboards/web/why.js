@@ -6,6 +6,7 @@ function showWinner(study) {
   const outcome = {
     faster: `takes ${duration(study.after_us)}, against the baseline's ${duration(study.before_us)}${study.replayed ? "" : ", in the finals"}.`,
     same: `is the baseline, at ${duration(study.after_us)}. No candidate was shown to be faster.`,
+    unopposed: `takes ${duration(study.after_us)} in the finals. It had no baseline to beat: ${shortened(study.note, 300)}`,
     unconfirmed: `leads the search at ${duration(study.after_us)}. It has not met the baseline in finals.`,
   }[study.state];
   const words = outcome
