@@ -9,7 +9,7 @@ from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import nvptx
 from tilefarm.codegen.llvm.builder import Builder
-from tilefarm.codegen.llvm.lowerings import BUILDERS
+from tilefarm.codegen.llvm.lowerings import BUILDERS as BUILDERS
 from tilefarm.codegen.native import structure
 from tilefarm.codegen.native.cpu_map import CpuMap
 from tilefarm.codegen.native.cpu_matmul import CpuMatmul
@@ -19,6 +19,7 @@ from tilefarm.codegen.native.gpu_matmul import GpuMatmul
 from tilefarm.codegen.native.gpu_matrix import GpuMatrix, matrix_type
 from tilefarm.codegen.native.gpu_reduce import GpuReduce
 from tilefarm.codegen.native.gpu_transpose import GpuTranspose
+from tilefarm.codegen.native.gpu_wgmma import GpuWgmma, wgmma_operands
 from tilefarm.codegen.native.template import Template
 from tilefarm.codegen.space import Space
 from tilefarm.codegen.targets import Target
@@ -34,11 +35,14 @@ def templates(dispatch: Dispatch, target: Target) -> list[Template[Any]]:
         return [*turning, GpuMap(dispatch, target)]
     shape = structure.contraction(dispatch)
     if target.is_gpu:
-        staged = [GpuMatmul(dispatch, target, shape)] if shape else []
-        matrix = (
-            [GpuMatrix(dispatch, target, shape)] if shape and matrix_type(shape, target) else []
-        )
-        return [*matrix, *staged, GpuReduce(dispatch, target)]
+        found: list[Template[Any]] = []
+        if shape and (operands := wgmma_operands(dispatch, target, shape)):
+            found.append(GpuWgmma(dispatch, target, shape, operands))
+        if shape and matrix_type(shape, target):
+            found.append(GpuMatrix(dispatch, target, shape))
+        if shape:
+            found.append(GpuMatmul(dispatch, target, shape))
+        return [*found, GpuReduce(dispatch, target)]
     if shape is None:
         return [CpuReduce(dispatch, target)]
     blocked = CpuMatmul(dispatch, target, shape)
@@ -69,7 +73,7 @@ def write(dispatch: Dispatch, target: Target, config: Config) -> Builder:
     }[target.kind]
     settings = template.read(config)
     geometry = template.geometry(settings)
-    b = BUILDERS[target.kind](target, symbol, dispatch.bindings, dispatch.constants, geometry)
+    b = template.lowering(target, symbol, dispatch.bindings, dispatch.constants, geometry)
     b.config = config
     template.emit(b, settings)
     return b

@@ -28,13 +28,14 @@ from tilefarm.codegen.targets import Target
 ENOUGH_TILES = 1024  # to fill any card without splitting k
 
 
-def _narrow(operand: Expr) -> Expr:
+def narrow(operand: Expr) -> Expr:
+    """The operand before it is widened for the sum."""
     return operand.args[0] if operand.op == "extf" else operand
 
 
 def matrix_type(shape: Contraction, target: Target) -> str | None:
     """The operands' type, if the target has a matrix instruction for it."""
-    a, b = _narrow(shape.a).dtype, _narrow(shape.b).dtype
+    a, b = narrow(shape.a).dtype, narrow(shape.b).dtype
     usable = target.is_gpu and matrix.unit_for(target.chip) and a == b and a in ("f16", "bf16")
     return a if usable else None
 
@@ -61,7 +62,7 @@ class GpuMatrix(StagedTemplate[Settings]):
 
     def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
         super().__init__(dispatch, target, shape)
-        self.operands = (_narrow(self.shape.a), _narrow(self.shape.b))
+        self.operands = (narrow(self.shape.a), narrow(self.shape.b))
         unit = matrix.unit_for(target.chip)
         assert unit
         self.unit = unit

@@ -11,6 +11,7 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices, Config
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.kernel import Geometry
+from tilefarm.codegen.llvm.builder import Builder
 from tilefarm.codegen.llvm.lowerings import BUILDERS
 from tilefarm.codegen.native.tiling import Tiles
 from tilefarm.codegen.native.tiling import grouped_origins as grouped_origins
@@ -52,10 +53,12 @@ class Template(Family, Generic[Settings]):
     """One way to write a kernel. `settings` is a dataclass with a field per parameter."""
 
     settings: Callable[..., Settings]
+    builder: type[Builder] | None = None  # in place of the target's usual one
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         self.dispatch, self.target = dispatch, target
-        self._tunables = BUILDERS[target.kind].tunables(target)
+        self.lowering = self.builder or BUILDERS[target.kind]
+        self._tunables = self.lowering.tunables(target)
 
     @abstractmethod
     def parameters(self) -> Choices:

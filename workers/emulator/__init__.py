@@ -18,11 +18,11 @@ THREAD_COST = 40  # Starting a thread takes as long as this many accesses.
 
 
 class Emulation:
-    """A kernel on a copy of a case's memory."""
+    """A kernel on a copy of a case's memory. A cluster counts as one workgroup here."""
 
     def __init__(self, emulator: Emulator, kernel: Kernel, case: Case) -> None:
         self.emulator, self.kernel, self.grid = emulator, kernel, kernel.geometry.grid(case.launch)
-        self.case, self.groups = case, math.prod(self.grid)
+        self.case, self.groups = case, math.prod(self.grid) // emulator.translation.cluster
         self.memory = [aligned(len(image)) for image in case.images]
         for block, image in zip(self.memory, case.images, strict=True):
             block[:] = image
@@ -69,11 +69,13 @@ def _check(
 ) -> tuple[int, int]:
     case, memory, groups = emulation.case, emulation.memory, emulation.groups
     chosen = emulation.run_first(budget)
-    if chosen < groups:
+    translation = emulation.emulator.translation
+    # Hopper's workgroups may each take several tiles, so the first need not write the most.
+    if chosen < groups and not translation.instructions:
         _check_share(case, memory, groups)
     emulation.run_others(chosen)
     case.check(memory, tolerance, chosen == groups, slack)
-    return chosen, groups
+    return chosen * translation.cluster, groups * translation.cluster
 
 
 def _check_share(case: Case, memory: list[np.ndarray], groups: int) -> None:

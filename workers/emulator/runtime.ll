@@ -21,19 +21,21 @@ declare void @_longjmp(ptr, i32) noreturn
 @emu.stacks = global i64 0
 @emu.stack_bytes = global i64 0
 @emu.regions = global [65 x %region] zeroinitializer ; ends at a region that starts at 0
-@emu.shared = global [262144 x i8] zeroinitializer, align 256
+@emu.shared = global [262144 x i8] zeroinitializer, align 262144 ; Low bits give the byte.
 @emu.shared_bytes = global i64 0
 @emu.accesses = global i64 0
-; The first subgroup's accesses, while there is room: line, thread, address, bytes, whether written.
+; The first threads' accesses, while there is room: line, thread, address, bytes, whether written.
+@emu.log_threads = global i64 0
 @emu.log = global ptr null
 @emu.log_room = global i64 0
 @emu.logged = global i64 0
 @emu.fault = global [4 x i64] zeroinitializer ; kind, line, address, thread
+@emu.requests = global [1024 x [272 x i64]] zeroinitializer ; the operands of inline PTX
 
 @thread = internal global i64 0
 @line = internal global i64 0
 ; Where each thread waits. 0: not started. 1: ended. n: the barrier on line n. -n: the exchange.
-@state = internal global [1024 x i64] zeroinitializer
+@emu.state = global [1024 x i64] zeroinitializer
 @jumps = internal global [1024 x %jump] zeroinitializer, align 16
 @scheduler = internal global %jump zeroinitializer, align 16
 @context = internal global [1024 x i64] zeroinitializer, align 16
@@ -66,7 +68,7 @@ define internal void @put(ptr %array, i64 %i, i64 %v) alwaysinline {
 
 define internal void @wait(i64 %where) noinline {
   %t = load i64, ptr @thread
-  call void @put(ptr @state, i64 %t, i64 %where)
+  call void @put(ptr @emu.state, i64 %t, i64 %where)
   %mine = getelementptr %jump, ptr @jumps, i64 %t
   %resumed = call i32 @_setjmp(ptr %mine) returns_twice
   %leaving = icmp eq i32 %resumed, 0
@@ -91,7 +93,7 @@ define internal void @resume(i64 %t) noinline {
   %leaving = icmp eq i32 %returned, 0
   br i1 %leaving, label %leave, label %back
 leave:
-  %where = call i64 @get(ptr @state, i64 %t)
+  %where = call i64 @get(ptr @emu.state, i64 %t)
   %new = icmp eq i64 %where, 0
   br i1 %new, label %start, label %continue
 start:
@@ -143,8 +145,8 @@ lane:
   %healthy = icmp eq i64 %fault, 0
   br i1 %healthy, label %compare, label %done
 compare:
-  %mine = call i64 @get(ptr @state, i64 %t)
-  %leaders = call i64 @get(ptr @state, i64 %first)
+  %mine = call i64 @get(ptr @emu.state, i64 %t)
+  %leaders = call i64 @get(ptr @emu.state, i64 %first)
   %same = icmp eq i64 %mine, %leaders
   br i1 %same, label %agreed, label %diverged
 diverged:
@@ -161,28 +163,59 @@ done:
   ret i1 %healthy
 }
 
-define void @emu.run_workgroup() {
-entry:
-  call void @llvm.memset.p0.i64(ptr @state, i8 0, i64 8192, i1 false)
+define void @emu.reset_threads() {
+  call void @llvm.memset.p0.i64(ptr @emu.state, i8 0, i64 8192, i1 false)
   call void @llvm.memset.p0.i64(ptr @turn, i8 0, i64 8192, i1 false)
   call void @llvm.memcpy.p0.p0.i64(ptr @landed, ptr @started, i64 8192, i1 false)
+  ret void
+}
+
+define internal void @next_epoch() alwaysinline {
+  %epoch = load i64, ptr @epoch
+  %later = add i64 %epoch, 2048
+  store i64 %later, ptr @epoch
+  ret void
+}
+
+; For scheduler.py: runs each lane of %mask, from thread %first on, until it waits or faults.
+define void @emu.run_lanes(i64 %first, i64 %mask) {
+entry:
+  call void @next_epoch()
+  br label %lane
+lane:
+  %left = phi i64 [%mask, %entry], [%rest, %lane]
+  %number = call i64 @llvm.cttz.i64(i64 %left, i1 true)
+  %t = add i64 %first, %number
+  call void @resume(i64 %t)
+  %lower = sub i64 %left, 1
+  %rest = and i64 %left, %lower
+  %fault = load i64, ptr @emu.fault
+  %healthy = icmp eq i64 %fault, 0
+  %some = icmp ne i64 %rest, 0
+  %more = and i1 %healthy, %some
+  br i1 %more, label %lane, label %done
+done:
+  ret void
+}
+
+define void @emu.run_workgroup() {
+entry:
+  call void @emu.reset_threads()
   %shared = load i64, ptr @emu.shared_bytes
   call void @llvm.memset.p0.i64(ptr @emu.shared, i8 -1, i64 %shared, i1 false) ; reads as NaN
   %wave = load i64, ptr @emu.wave
   %threads = load i64, ptr @emu.threads
   br label %phase
 phase:
-  %epoch = load i64, ptr @epoch
-  %later = add i64 %epoch, 2048
-  store i64 %later, ptr @epoch
+  call void @next_epoch()
   br label %subgroup
 subgroup:
   %first = phi i64 [0, %phase], [%next, %agreed]
   %healthy = call i1 @run_subgroup(i64 %first)
   br i1 %healthy, label %compare, label %done
 compare:
-  %mine = call i64 @get(ptr @state, i64 %first)
-  %leaders = load i64, ptr @state
+  %mine = call i64 @get(ptr @emu.state, i64 %first)
+  %leaders = load i64, ptr @emu.state
   %same = icmp eq i64 %mine, %leaders
   br i1 %same, label %agreed, label %diverged
 diverged:
@@ -218,9 +251,9 @@ good:
   %n = load i64, ptr @emu.logged
   %room = load i64, ptr @emu.log_room
   %t = load i64, ptr @thread
-  %wave = load i64, ptr @emu.wave
+  %followed = load i64, ptr @emu.log_threads
   %fits = icmp ult i64 %n, %room
-  %first = icmp ult i64 %t, %wave
+  %first = icmp ult i64 %t, %followed
   %real = icmp sgt i64 %line, 0
   %wanted = and i1 %first, %real
   %logs = and i1 %fits, %wanted
@@ -328,6 +361,12 @@ define void @emu.barrier() {
   %line = load i64, ptr @line
   call void @wait(i64 %line)
   ret void
+}
+
+define ptr @emu.request() {
+  %t = load i64, ptr @thread
+  %p = getelementptr [272 x i64], ptr @emu.requests, i64 %t
+  ret ptr %p
 }
 
 define i32 @emu.lane() {

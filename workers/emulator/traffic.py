@@ -87,6 +87,8 @@ def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
     bases = [block.ctypes.data for block in memory]
     spans = [Span(bases[part.binding] + part.start, part.size, part.written) for part in parts]
     emulator = Emulator.of(kernel)
+    if emulator.translation.instructions:  # Its operands do not pass through its threads.
+        return Traffic({}, {}, None)
     log, arguments = np.zeros((LOG_ROWS, 5), np.int64), [*bases, *kernel.words(launch)]
     size, first = kernel.geometry.workgroup_size, [0] * all(grid)
     emulator.launch(grid, size, arguments, spans, first, kernel.dynamic_shared_bytes, log)

@@ -1,10 +1,14 @@
 """Rewrites a GPU kernel's LLVM IR for the host, with a check before each access to memory."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from tilefarm.codegen.llvm.spelling import from_words, size_of
-from tilefarm.workers.emulator import intrinsics, tensor_core
+from tilefarm.workers.emulator import hopper, inline_ptx, intrinsics, tensor_core
+from tilefarm.workers.emulator.inline_ptx import Instruction
+from tilefarm.workers.memory import aligned
 
 _TYPE = r"<\d+ x \w+>|\w+"
 _ACCESS = re.compile(
@@ -16,6 +20,7 @@ _UPDATE = re.compile(
     rf"ptr addrspace\(([137])\) (.+?), ({_TYPE}) \S+(?:, \w+ \S+)? [^,]+, align (\d+)"
 )
 _SHARED = re.compile(r"(@\S+) = .*addrspace\(3\) global (\[.*\]|<.*>|\w+)")
+_ZEROED = re.compile(r"(@\S+) = internal .*addrspace\(1\) global (\[.*\]) zeroinitializer")
 _INTRINSIC = re.compile(r"@llvm\.((?:nvvm|amdgcn)\.[\w.]+)")
 _DROPPED = re.compile(
     r"\s*(target |attributes |fence |source_filename)|declare .*@llvm\.(nvvm|amdgcn)\."
@@ -34,6 +39,9 @@ class Translation:
     text: str  # defines `emu.kernel`, which takes its arguments from `emu.args`
     lines: list[str]  # of the original, which faults refer to by position
     shared_bytes: int
+    instructions: dict[int, Instruction] = field(default_factory=dict)  # inline PTX, by line
+    module_memory: list[np.ndarray] = field(default_factory=list)  # its own global variables
+    cluster: int = 1  # workgroups
 
 
 def _touch(space: str, pointer: str, kind: str, align: str, writes: bool, line: int) -> str:
@@ -60,9 +68,15 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
         places[variable[1]] = f"inttoptr (i64 {shared_address + start} to ptr)"
         used = start + size_of(variable[2])
 
-    out, needed = [intrinsics.DECLARATIONS], dict[str, str]()
+    module_memory = []
+    for variable in filter(None, map(_ZEROED.match, lines)):
+        module_memory.append(aligned(size_of(variable[2])))
+        places[variable[1]] = f"inttoptr (i64 {module_memory[-1].ctypes.data} to ptr)"
+
+    out = [intrinsics.DECLARATIONS, "declare ptr @emu.request()"]
+    needed, instructions = dict[str, str](), dict[int, Instruction]()
     for number, line in enumerate(lines):
-        if _DROPPED.match(line) or _SHARED.match(line):
+        if _DROPPED.match(line) or _SHARED.match(line) or _ZEROED.match(line):
             continue
         if access := _ACCESS.match(line):
             action, kind, space, pointer, align = access.groups()
@@ -79,8 +93,16 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
             needed[name] = definition
             out.append(f"call void @emu.at_line(i64 {number})")
             line = _INTRINSIC.sub(r"@emu.\1", line)
-        elif re.search(r"\basm (sideeffect )?\"", line):
-            raise NotEmulated(f"the emulator cannot run: {line.strip()}")
+        elif assembly := inline_ptx.CALL.search(line):
+            instruction = inline_ptx.parse(assembly[1])
+            if not instruction or not hopper.handler_of(instruction.opcode):
+                raise NotEmulated(f"the emulator cannot run: {line.strip()}")
+            instructions[number], name = instruction, f'@"emu.ptx {assembly[2]}"'
+            needed[name] = inline_ptx.stub(name, assembly[2])
+            out.append(f"call void @emu.at_line(i64 {number})")
+            if instruction.opcode.startswith("cp.async.mbarrier"):  # It arrives once they land.
+                out += ["call void @emu.commit_copies()", "call void @emu.await_copies(i32 0)"]
+            line = line.replace(assembly[0], name)
         out.append(line)
     out += needed.values()
     out += tensor_core.definitions(text, "\n".join(out))
@@ -89,4 +111,6 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
     # With one address space left, a cast between two is no cast at all.
     whole = _FOREIGN.sub("", "\n".join(out)).replace("addrspacecast", "bitcast")
     whole = re.sub(r"@[\w.$]+", lambda name: places.get(name[0], name[0]), whole)
-    return Translation(whole, lines, used)
+    cluster = re.search(r'"nvvm.cluster_dim"="(\d+)', text)
+    size = int(cluster[1]) if cluster else 1
+    return Translation(whole, lines, used, instructions, module_memory, size)
