@@ -23,6 +23,7 @@ CHIPS = {
     "cuda:sm_90": r"mma\.sync",
     "hip:gfx90a": "v_mfma",
     "hip:gfx942": "v_mfma",
+    "hip:gfx950": "v_mfma_f32_16x16x32",
     "hip:gfx1100": "v_wmma",
     "hip:gfx1201": "v_wmma",
 }
@@ -50,13 +51,17 @@ def irees_matrix_kernel(target, dtype):
     llvm = re.sub(rsrc, r"addrspacecast ptr addrspace(1) \1 to ptr addrspace(7)", kernel.llvm)
     llvm = re.sub(r".*s\.barrier\.signal.*", "", llvm)
     llvm = re.sub(r"s\.barrier\.wait\(.*?\)", "s.barrier()", llvm)
+    # A direct load through such a pointer is a global one, which LLVM awaits at a fence.
+    llvm = re.sub(r"fence .* release.*", "call void @llvm.amdgcn.s.waitcnt(i32 0)", llvm)
+    llvm = llvm.replace("load.to.lds.p7", "global.load.lds")
     return dataclasses.replace(kernel, llvm=llvm), program.sites[0].dispatch
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-@pytest.mark.parametrize("target", UNITS)
+@pytest.mark.parametrize("target", [*UNITS, "hip:gfx950"])
 def test_the_emulators_lane_layouts_make_irees_matrix_kernels_right(target, dtype):
     kernel, dispatch = irees_matrix_kernel(target, dtype)
+    assert ("ds.read.tr16" in kernel.llvm) == (target == "hip:gfx950")
     support.check(kernel, dispatch, Launch(), target)
 
 

@@ -115,6 +115,17 @@ class Function:
         carried = self.fold(start, split, step * unroll, several, carried)
         return self.fold(split, stop, step, body, carried)
 
+    def rolled(
+        self,
+        start: Index,
+        stop: Index,
+        step: Index,
+        body: Callable[[Index, Values], Values],
+        carried: Values,
+    ) -> Values:
+        """As `fold`, for a loop that not even ptxas may unroll."""
+        return self._loop(start, stop, step, body, carried, rolled=True)
+
     def _loop(
         self,
         start: Index,
@@ -122,6 +133,7 @@ class Function:
         step: Index,
         body: Callable[[Index, Values], Values],
         carried: Values,
+        rolled: bool = False,
     ) -> Values:
         code, before = self.code, self.code.block
         head, inside, after = (code.append_basic_block(n) for n in ("loop", "body", "done"))
@@ -136,7 +148,13 @@ class Function:
         for phi, initial, value in zip(phis, first, following, strict=True):
             phi.add_incoming(initial, before)
             phi.add_incoming(value, code.block)
-        code.branch(head)
+        back = code.branch(head)
+        if rolled:
+            # A loop's metadata must name itself first, which `add_metadata` cannot write.
+            hint = self.module.add_metadata(["llvm.loop.unroll.disable"])
+            loop = ir.MDValue(self.module, [hint], str(len(self.module.metadata)))
+            loop.operands = (loop, hint)
+            back.set_metadata("llvm.loop", loop)
         code.position_at_end(after)
         return phis[1:]
 

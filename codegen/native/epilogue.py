@@ -10,7 +10,7 @@ from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.matrix import TILE, MatrixUnit
-from tilefarm.codegen.llvm.values import F32, Index, Value, least, shaped
+from tilefarm.codegen.llvm.values import F32, Condition, Index, Value, least, shaped
 from tilefarm.codegen.native import scalar
 from tilefarm.codegen.native.body import Body, Point
 from tilefarm.codegen.native.structure import Contraction, divides
@@ -28,6 +28,10 @@ class Tile:
     origin: Mapping[Expr, Index]
     rows: int
     columns: int
+
+    def has_row(self, row: Index) -> Condition:
+        m = self.shape.m
+        return divides(self.rows, m) or self.origin[m] + row < self.body.extent(m)
 
 
 class Column:
@@ -50,14 +54,12 @@ class Column:
     def finish(self, row: Index, sums: Value) -> None:
         """Compute and store the outputs of one row, from a vector of its sums."""
         tile, b, shape = self.tile, self.tile.body.b, self.tile.shape
-        row = tile.origin[shape.m] + row
-        in_m = divides(tile.rows, shape.m) or row < tile.body.extent(shape.m)
 
         def store() -> None:
             total = scalar.rounded(b, sums, shape.total.dtype)
-            self._point(row, {**self.known, shape.total: total}).store_all()
+            self._point(tile.origin[shape.m] + row, {**self.known, shape.total: total}).store_all()
 
-        b.when(in_m & self.inside, store)
+        b.when(tile.has_row(row) & self.inside, store)
 
     def _point(self, row: Index, known: Mapping[Expr, Value]) -> Point:
         body, shape = self.tile.body, self.tile.shape
@@ -102,14 +104,25 @@ class Shares:
 def from_registers(tile: Tile, unit: MatrixUnit, shares: Shares, sums: Sequence[Values]) -> None:
     """Each lane stores the sums that it holds. `sums[i][j]` is of a subgroup's tile i, j."""
     b, (top, side, _) = unit.b, shares.of(unit.b)
-    for j in range(shares.wide):
-        left = (side * shares.wide + j) * TILE
-        for numbers in unit.runs_by_column():
-            column = Column(tile, left + unit.position(numbers[0])[1], unit.run)
-            for i in range(shares.tall):
-                for first in numbers:
-                    row = (top * shares.tall + i) * TILE + unit.position(first)[0]
-                    column.finish(row, b.vector(b.lanes(sums[i][j])[first : first + unit.run]))
+    runs = unit.runs_by_column()
+    places = [(j, numbers) for j in range(shares.wide) for numbers in runs]
+    starts = ((side * shares.wide + j) * TILE + unit.position(n[0])[1] for j, n in places)
+    columns = [Column(tile, start, unit.run) for start in starts]
+
+    def finish_from(number: int) -> None:
+        """Each row's branch lies inside the last one's. AMD then waits for the bias only once."""
+        i, nth = divmod(number, len(runs[0]))
+        row = (top * shares.tall + i) * TILE + unit.position(runs[0][nth])[0]
+
+        def finish() -> None:
+            for (j, numbers), column in zip(places, columns, strict=True):
+                column.finish(row, b.vector(b.lanes(sums[i][j])[numbers[nth] :][: unit.run]))
+            if number + 1 < shares.tall * len(runs[0]):
+                finish_from(number + 1)
+
+        b.when(tile.has_row(row), finish)
+
+    finish_from(0)
 
 
 def through_shared_memory(

@@ -167,7 +167,7 @@ class GpuMatrix(StagedTemplate[Settings]):
         flat = self.sweep(b, s, stages, _product(unit, shares, *stages), zeros)
         sums = [flat[i : i + shares.wide] for i in range(0, len(flat), shares.wide)]
         tile = self.output(s, stages[0])
-        if s.epilogue == "registers":
+        if s.epilogue != "shared":
             epilogue.from_registers(tile, unit, shares, sums)
             return
         if self.slots(s) > 1:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilefarm.codegen.llvm.matrix import TILE
+from tilefarm.codegen.native.template import powers
 from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
@@ -29,7 +30,10 @@ class Form(NamedTuple):
 def guesses(target: Target, batch: int, m: int, n: int, k: int) -> Iterator[Iterator[Guess]]:
     """For each guess, its variants from the best on. Not all operands allow the first."""
     for form in _forms(target, batch, m, n, k):
-        yield _variants(target, form, m)
+        # A block is too deep for a short k, or for operands that are copied in small pieces.
+        depths = reversed(powers(TILE * form.slices, form.block))
+        shallower = [form._replace(block=depth) for depth in depths]
+        yield (variant for each in shallower for variant in _variants(target, each, m))
 
 
 def _forms(target: Target, batch: int, m: int, n: int, k: int) -> list[Form]:

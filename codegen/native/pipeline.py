@@ -88,8 +88,11 @@ class StagedTemplate(Template[Settings]):
 
     def slots(self, s: Settings) -> int:
         """The blocks in shared memory. With one, the next block can only wait in registers."""
-        direct = all(layout.copies_as_is(self.dispatch) for layout in self.layouts(s))
-        return s.stages if self.bypasses_registers(s) and direct else 1
+        if s.stages == 1 or not self.bypasses_registers(s):
+            return 1
+        layouts = self.layouts(s)
+        roomy = s.stages * sum(layout.size for layout in layouts) <= self.target.shared_bytes
+        return s.stages if roomy and all(x.copies_as_is(self.dispatch) for x in layouts) else 1
 
     def legal(self, s: Settings) -> bool:
         if not all(self.tile(s)) or not is_power_of_two(s.vector_width):

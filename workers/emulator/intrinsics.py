@@ -208,6 +208,23 @@ _DPP = """%lane = call i32 @emu.lane()
     ret i32 %r"""
 
 
+def _lanes_below(first: int) -> Definition:
+    """`mbcnt`: adds how many of the lanes from `first`, which `mask` names, are below this one."""
+    lines = [
+        "%lane = call i32 @emu.lane()",
+        "%wide = zext i32 %lane to i64",
+        "%bit = shl i64 1, %wide",
+        "%below = sub i64 %bit, 1",
+        f"%part = lshr i64 %below, {first}",
+        "%word = trunc i64 %part to i32",
+        "%named = and i32 %word, %mask",
+        "%count = call i32 @llvm.ctpop(i32 %named)",
+        "%r = add i32 %count, %start",
+        "ret i32 %r",
+    ]
+    return "i32", "i32 %mask, i32 %start", lines
+
+
 def _forward(call: str, parameters: str = "", result: str = "void") -> Definition:
     if result == "void":
         return result, parameters, [f"call void @emu.{call}", "ret void"]
@@ -237,6 +254,8 @@ def _definitions() -> dict[str, Definition]:
         "amdgcn.mfma.f32.16x16x32.f16": _amd_matrix(MFMA_WIDE, "f16", modifiers),
         "amdgcn.mfma.f32.16x16x32.bf16": _amd_matrix(MFMA_WIDE, "bf16", modifiers, "bfloat"),
         "amdgcn.readfirstlane.i32": _forward("exchange(i32 %word, i32 0)", "i32 %word", "i32"),
+        "amdgcn.mbcnt.lo": _lanes_below(0),
+        "amdgcn.mbcnt.hi": _lanes_below(32),
         **amd_memory.definitions(),
     }
     for mode in _SOURCES:
