@@ -43,7 +43,7 @@ def contest(
     """
     child.allow(jobs.PREPARE_SECONDS)
     try:
-        outcome, timer = _entrant(problem, info)
+        outcome, timer = entrant(problem, info)
     except (LibraryError, WrongResult) as error:
         status = "wrong_result" if isinstance(error, WrongResult) else "invalid"
         outcome, timer = Outcome(status, str(error), device=info.name), None
@@ -58,7 +58,7 @@ def _workspace(gpu: Gpu) -> int:
     return gpu.driver.allocate(blas_lt.WORKSPACE_BYTES)
 
 
-def _entrant(problem: Problem, info: DeviceInfo) -> tuple[Outcome, timing.Timer | None]:
+def entrant(problem: Problem, info: DeviceInfo) -> tuple[Outcome, timing.Timer | None]:
     """The fastest of the library's first algorithms that gives the right output."""
     gpu, found = jobs.connect(info), gemm.recognise(problem.dispatch, problem.launch)
     if not isinstance(gpu, Gpu) or found is None:
