@@ -56,7 +56,7 @@ def through_registers(
     return b.fold(0, depth, size, block, [*zeros, *(fetch(0) if ahead else [])])[:count]
 
 
-class Ring:
+class AsyncLoop:
     """Blocks go round the slots of shared memory, by copies that bypass the registers.
 
     A block's slot is refilled as soon as its last operands are read, and the next block's first

@@ -15,8 +15,8 @@ from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.epilogue import Column, Tile
 from tilefarm.codegen.native.implicit_gemm import as_matmul
 from tilefarm.codegen.native.layout import ARRANGEMENTS, Layout
+from tilefarm.codegen.native.main_loop import AsyncLoop, through_registers
 from tilefarm.codegen.native.main_loop import Multiply as Multiply
-from tilefarm.codegen.native.main_loop import Ring, through_registers
 from tilefarm.codegen.native.stage import Stage
 from tilefarm.codegen.native.structure import Contraction
 from tilefarm.codegen.native.template import Template, is_power_of_two, powers
@@ -131,7 +131,7 @@ class StagedTemplate(Template[Settings]):
 
         def run() -> Values:
             if slots > 1:
-                return Ring(b, stages, slots).run(multiply, zeros)
+                return AsyncLoop(b, stages, slots).run(multiply, zeros)
             return through_registers(b, stages, s.stages > 1, multiply, zeros)
 
         return b.when(depth > 0, run, lambda: zeros)
