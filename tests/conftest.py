@@ -21,15 +21,26 @@ os.environ["TILEFARM_TRITON"] = "off"  # Sweeps are the same with and without it
 FAKE_GPU = str(Path(__file__).parent / "fake_gpu")
 
 
-@pytest.fixture
-def fake_gpus(monkeypatch, tmp_path_factory):
-    """Processes that start from now on see a fake NVIDIA card and a fake AMD card."""
+def _plug_in_fakes(monkeypatch, tmp_path_factory):
     pytest.importorskip("hip")
     if not shutil.which("cc"):
         pytest.skip("the fake drivers need cc")
     monkeypatch.syspath_prepend(FAKE_GPU)
     monkeypatch.setenv("PYTHONPATH", FAKE_GPU, prepend=os.pathsep)
     monkeypatch.setenv("FAKE_GPU_IMAGES", str(tmp_path_factory.getbasetemp() / "images"))
+
+
+@pytest.fixture
+def fake_gpus(monkeypatch, tmp_path_factory):
+    """Processes that start from now on see a fake NVIDIA card and a fake AMD card."""
+    _plug_in_fakes(monkeypatch, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def fake_gpus_for_module(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        _plug_in_fakes(monkeypatch, tmp_path_factory)
+        yield
 
 
 @pytest.fixture(scope="session")

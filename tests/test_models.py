@@ -88,7 +88,7 @@ def test_check_ranks_the_dispatches(tmp_path, capsys):
     (tmp_path / "s.yaml").write_text(SWEEP.replace("cpu", "[cpu, 'hip:gfx1201']"))
     assert main(["check", str(tmp_path / "s.yaml")]) == 0
     _, measured, estimated = capsys.readouterr().out.split("Where the time goes")
-    assert "from one run" in measured
+    assert "from running" in measured
     assert "estimated from bytes" in estimated
     for text in (measured, estimated):
         shares = [float(word[:-1]) for word in text.split() if word.endswith("%")]

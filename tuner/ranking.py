@@ -46,7 +46,7 @@ def rank(plan: Plan, farm: Farm) -> list[Ranking]:
                     for name in costs
                     if name in usage
                 }
-                method = "from one run of the untuned program"
+                method = "from running the untuned program"
             except TilefarmError as error:
                 method += f", since the program did not run: {error}"
         total = sum(cost or 0 for _, cost in costs.values()) or 1

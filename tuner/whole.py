@@ -14,8 +14,7 @@ from tilefarm.tuner.farm import Farm, Job
 from tilefarm.tuner.sizes import Size
 from tilefarm.workers import profile, runtime, vmfb
 from tilefarm.workers.rounding import coarsest
-
-RUN_SECONDS = 3600
+from tilefarm.workers.runtime import RUN_SECONDS as RUN_SECONDS
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def _by_events(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dic
         facts = (launch.function, launch.shape, launch.shared_bytes, launch.arguments)
         times[launch.symbol].append(timer.once(partial(device.driver.launch, *facts)))
 
-    program.time(1)  # A kernel's first launch loads its code, which a held stream would not allow.
+    program.warm_up()  # Loading a kernel would wait for the held stream.
     with interposer.of(info.target.kind).diverting(take):
         program.time(GPU_RUNS)
     if not times:

@@ -9,12 +9,15 @@ import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import interposer, stopwatch
-from tilefarm.workers.device import DeviceInfo, module_for
+from tilefarm.workers import child, interposer, stopwatch
+from tilefarm.workers.device import DeviceError, DeviceInfo, module_for
 
 Input = np.ndarray | int | float
 
 INPUT_SCALE = 0.1
+RUN_SECONDS = 3600  # for a job that loads and runs programs
+GPU_CALL_SECONDS = 120  # IREE's HIP runtime waits for ever once a kernel has faulted.
+_GPU_DRIVERS = ("cuda", "hip")
 _ELEMENT_TYPES = {
     "i1": "BOOL_8",
     "i8": "INT_8",
@@ -65,8 +68,9 @@ class Module:
     def __init__(self, vmfb: bytes, call: Invocation, uri: str) -> None:
         import iree.runtime as runtime
 
-        if (driver := uri.partition(":")[0]) in ("cuda", "hip"):
-            interposer.of(driver)
+        self._driver = uri.partition(":")[0]
+        if self._driver in _GPU_DRIVERS:
+            interposer.of(self._driver)
         self._runtime, self._device = runtime, runtime.get_device(uri)
         instance = runtime.VmInstance()
         module = runtime.VmModule.copy_buffer(instance, vmfb)
@@ -103,8 +107,21 @@ class Module:
 
     def _invoke(self) -> Any:
         results = self._runtime.VmVariantList(1)
-        self._context.invoke(self._function, self._arguments, results)
+        try:
+            self._context.invoke(self._function, self._arguments, results)
+        except RuntimeError as error:
+            if self._driver not in _GPU_DRIVERS:
+                raise
+            said = str(error).splitlines()[0]
+            raise DeviceError(f"the program failed under {self._driver}: {said}") from None
         return results
+
+    def warm_up(self) -> None:
+        """A job's first call, which on a GPU has a deadline of its own, and loads the kernels."""
+        if self._driver in _GPU_DRIVERS:
+            child.allow(GPU_CALL_SECONDS)
+            self._invoke()
+            child.allow(RUN_SECONDS)
 
     def outputs(self) -> list[np.ndarray]:
         results, arrays = self._invoke(), []

@@ -35,9 +35,16 @@ def difference(want: np.ndarray, got: np.ndarray, narrowest: str) -> str | None:
     return f"{int(wrong.sum())} of {wrong.size} elements differ: {example}"
 
 
+def _loaded(builds: Sequence[bytes], call: Invocation, uri: str) -> list[Module]:
+    modules = [Module(vmfb, call, uri) for vmfb in builds]
+    for module in modules:
+        module.warm_up()
+    return modules
+
+
 def race(builds: Sequence[bytes], call: Invocation, info: DeviceInfo) -> list[float]:
     """Each build's median microseconds, on one thread of a CPU."""
-    timers = [Module(vmfb, call, uris(info)[0]).time for vmfb in builds]
+    timers = [module.time for module in _loaded(builds, call, uris(info)[0])]
     return [float(np.median(samples)) for samples in timing.interleave(timers, 100, 1e6)]
 
 
@@ -47,7 +54,7 @@ def compare(
     """Raise TilefarmError unless the outputs agree. `narrowest` is a float type, or empty."""
     comparisons = []
     for uri in uris(info):
-        modules = [Module(vmfb, call, uri) for vmfb in (untuned, tuned)]
+        modules = _loaded([untuned, tuned], call, uri)
         for i, pair in enumerate(zip(*(module.outputs() for module in modules), strict=True)):
             if problem := difference(pair[0], pair[1], narrowest):
                 raise TilefarmError(

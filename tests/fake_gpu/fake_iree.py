@@ -224,6 +224,51 @@ def _alone(text, name):
     return text
 
 
+def _masked(name, action, vector, space):
+    """A masked access as one plain access for each element, which the emulator then checks."""
+    count, element = re.findall(r"\w+", vector)[::2]
+    pointer, mask = f"ptr addrspace({space})", f"<{count} x i1>"
+    scattered, loads = action in ("gather", "scatter"), action in ("gather", "load")
+    places = f"<{count} x {pointer}>" if scattered else pointer
+    taken = [f"{places} %places", f"{mask} %mask"]
+    taken.insert(2 if loads else 0, f"{vector} %values")
+    place = "extractelement" if scattered else f"getelementptr {element},"
+    access = f"store {element} %old, {pointer} %place, align 1\n%new = freeze {element} %old"
+    return f"""
+define internal {vector if loads else "void"} {name}({", ".join(taken)}) {{
+start:
+  br label %each
+each:
+  %i = phi i32 [0, %start], [%next, %done]
+  %so.far = phi {vector} [%values, %start], [%result, %done]
+  %old = extractelement {vector} %so.far, i32 %i
+  %wanted = extractelement {mask} %mask, i32 %i
+  br i1 %wanted, label %access, label %done
+access:
+  %place = {place} {places} %places, i32 %i
+  {f"%new = load {element}, {pointer} %place, align 1" if loads else access}
+  br label %done
+done:
+  %value = phi {element} [%old, %each], [%new, %access]
+  %result = insertelement {vector} %so.far, {element} %value, i32 %i
+  %next = add i32 %i, 1
+  %more = icmp ult i32 %next, {count}
+  br i1 %more, label %each, label %end
+end:
+  ret {f"{vector} %result" if loads else "void"}
+}}"""
+
+
+def _without_masks(text):
+    declared = r"(?m)^declare (?:void )?[^<\n]*(<\d+ x \w+>).*"
+
+    def defined(line):
+        found = re.search(r"@llvm\.masked\.(load|store|gather|scatter)\.[\w.]+p(\d)", line[0])
+        return _masked(found[0], found[1], line[1], found[2]) if found else line[0]
+
+    return re.sub(declared, defined, text).replace("@llvm.masked.", "@fake.masked.")
+
+
 def _without_descriptors(text):
     """Beyond the end of a buffer descriptor, a load gives zeros and a store is dropped."""
 
@@ -250,7 +295,7 @@ def adapted(text, name):
     """A module that holds the kernel `name`, and that the emulator can translate."""
     text, defined = _HINTS.sub("", _alone(text, name)), {}
     text = re.sub(r"(call void @llvm\.amdgcn\.s\.barrier)\.wait\(.*?\)", r"\1()", text)
-    text = "\n".join(map(_older_floats, text.splitlines()))
+    text = _without_masks("\n".join(map(_older_floats, text.splitlines())))
     if "addrspace(7)" in text:
         text = _without_descriptors(text)
 

@@ -26,7 +26,7 @@ _DROPPED = re.compile(
     r"\s*(target |attributes |fence |source_filename)|declare .*@llvm\.(nvvm|amdgcn)\."
 )
 _FOREIGN = re.compile(
-    r" addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected| syncscope\S+"
+    r",? addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected| syncscope\S+"
 )
 
 
