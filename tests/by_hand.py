@@ -35,12 +35,10 @@ class Writer:
         buffer, index = self._buffer(dims, dtype, const(0))
         return Expr("load", dtype, [index], buffer)
 
-    def dispatch(self, name, dims, value):
-        store = Store(*self._buffer(dims, value.dtype, _OFFSET), value)
+    def dispatch(self, name, dims, *values):
+        stores = tuple(Store(*self._buffer(dims, each.dtype, _OFFSET), each) for each in values)
         loops = tuple(self.loops[letter] for letter in dims)
-        return Dispatch(
-            f"by$hand_{name}", len(self.buffers), 2, tuple(self.buffers), loops, (store,)
-        )
+        return Dispatch(f"by$hand_{name}", len(self.buffers), 2, tuple(self.buffers), loops, stores)
 
 
 def matmul(m, n, k, dtype="f16", a="zmk", b="zkn", batch=2):

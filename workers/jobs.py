@@ -11,7 +11,7 @@ import numpy as np
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import INTEGER_DIVISIONS
-from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.native.peaks import Probe
 from tilefarm.workers import child, emulator, timing
 from tilefarm.workers.arguments import ArgumentCase, KernelProblem
@@ -192,10 +192,10 @@ def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
             ran, groups = emulator.check(kernel, found, problem.tolerance, slack=slack)
     except WrongResult as error:
         return Outcome("wrong_result", str(error), device="emulator")
-    except NotEmulated as reason:
+    except (NotEmulated, CompileError) as reason:  # The second: IR that our LLVM cannot read.
         if kernel.generator == "native":
             raise
-        return Outcome("untimed", f"compiled only, and not checked: {reason}")
+        return Outcome("untimed", f"compiled only, and not checked: {str(reason)[:200]}")
     return Outcome("untimed", f"emulated {ran} of {groups} workgroups{caveat}", device="emulator")
 
 

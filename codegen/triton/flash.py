@@ -100,11 +100,13 @@ class TritonAttention(DotTemplate[DotBlocks]):
             shapes += [(8, 128, 128, 2, 0), (8, 128, 64, 3, 0), (4, 64, 64, 2, 168)]
         elif self.cuda:
             shapes = [(8, 128, 64, 3, 0), (4, 128, 32, 3, 0), (4, 64, 64, 2, 0)]
-        else:
+        elif self.target.subgroup_size == 64:
             shapes = [(4, 128, 64, 2, 0), (4, 128, 32, 1, 0)]
+        else:
+            shapes = [(4, 64, 32, 1, 0), (8, 128, 32, 1, 0)]
         return [
             {"warps": warps, "block_m": m, "block_k": k, "stages": stages}
-            | {"max_registers": registers, "mfma": 32 if m > 64 else 16}
+            | {"max_registers": registers}
             for warps, m, k, stages, registers in [*shapes, (4, 32, 32, 2, 0), (4, 16, 16, 1, 0)]
         ]
 

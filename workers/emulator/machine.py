@@ -15,6 +15,7 @@ from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE
 from tilefarm.workers.case import WrongResult
+from tilefarm.workers.emulator import triton
 from tilefarm.workers.emulator.cluster import Span as Span
 from tilefarm.workers.emulator.runtime import STACK_BYTES as STACK_BYTES
 from tilefarm.workers.emulator.runtime import shared_runtime
@@ -36,7 +37,9 @@ class Emulator:
 
     @classmethod
     def of(cls, kernel: Kernel) -> Self:
-        return cls(kernel.llvm, kernel.geometry.subgroup_size or 1, kernel.symbol)
+        lanes = kernel.geometry.subgroup_size or 1
+        text = triton.rewritten(kernel.llvm, lanes) if kernel.generator == "triton" else kernel.llvm
+        return cls(text, lanes, kernel.symbol)
 
     def launch(
         self,
