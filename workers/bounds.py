@@ -21,6 +21,7 @@ Array = np.ndarray
 APPROXIMATE = {"exp": (16, 0), "log": (16, 4), "tanh": (16, 4), "erf": (16, 16), "powf": (64, 0)}
 APPROXIMATE |= {"rsqrt": (8, 0), "sqrt": (4, 0), "divf": (4, 0)}
 ROUNDED = {"addf", "subf", "mulf", "fma", "truncf", "sitofp", "uitofp", *APPROXIMATE}
+ERF_REACH, ERF_STEPS = 6, 4096  # Beyond the first, erf is 1 in f64. The second is per unit.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,23 @@ def _signed(x: Array) -> Array:
 
 def _without_sign(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *args: function(*map(unsigned, args))
+
+
+@functools.cache
+def _erf_series() -> Array:
+    """The first terms of erf's Taylor series, a row for each, at every point of a fine grid."""
+    x = np.arange(ERF_REACH * ERF_STEPS + 1) / ERF_STEPS
+    slope = 2 / math.sqrt(math.pi) * np.exp(-x * x)
+    return np.array([list(map(math.erf, x)), slope, -x * slope, (2 * x * x - 1) / 3 * slope])
+
+
+def erf(x: Array) -> Array:
+    """As `math.erf` to within a few roundoffs, and many times as fast. numpy has none."""
+    size = np.minimum(np.abs(x), ERF_REACH)
+    nearest = np.rint(np.fmax(size, 0) * ERF_STEPS)
+    step, place = size - nearest / ERF_STEPS, nearest.astype(np.intp)
+    value, first, second, third = (row.take(place) for row in _erf_series())
+    return np.copysign(value + step * (first + step * (second + step * third)), x)
 
 
 OPS: dict[str, Callable[..., Array]] = {
@@ -81,7 +99,7 @@ OPS: dict[str, Callable[..., Array]] = {
     "ceildivsi": lambda a, b: a // b + (a % b != 0),
     "ceildivui": _without_sign(lambda a, b: a // b + (a % b != 0)),
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
-    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erf": erf,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda a, b, c: a * b + c,
     "bounded": lambda index, _: index,
@@ -121,13 +139,16 @@ def _distance(a: Array, b: Array) -> Array:
     """How far apart two results are. NaN is no distance from NaN, and endlessly far from others."""
     a, b = np.asarray(a, float), np.asarray(b, float)
     gap = np.abs(a - b)
+    if not np.isnan(gap).any():
+        return np.asarray(gap)
     return np.where(np.isnan(gap), np.where(np.isnan(a) == np.isnan(b), 0, np.inf), gap)
 
 
 def _ends(operand: Bounded, error: Array) -> list[Array]:
     if operand.value.dtype == bool:
         return [operand.value ^ (error > 0)]
-    return [(operand.value + sign * error).astype(operand.value.dtype) for sign in (-1, 1)]
+    ends = (operand.value - error, operand.value + error)
+    return [end.astype(operand.value.dtype, copy=False) for end in ends]
 
 
 def operate(node: Expr, operands: Sequence[Bounded]) -> Bounded:
@@ -149,15 +170,20 @@ def operate(node: Expr, operands: Sequence[Bounded]) -> Bounded:
         errors.append(np.where((args[0] > bottom) & (args[0] < top), 0, np.inf))
     if node.op not in ROUNDED:
         return Bounded(value, sum(errors[1:], errors[0]) if errors else None)
-    relative, absolute = (n * roundoff("f32") for n in APPROXIMATE.get(node.op, (0, 0)))
-    return rounded(value, node.dtype, sum(errors, relative * finite_size(value) + absolute))
+    if node.op in APPROXIMATE:
+        relative, absolute = (n * roundoff("f32") for n in APPROXIMATE[node.op])
+        errors.insert(0, relative * finite_size(value) + absolute)
+    return rounded(value, node.dtype, sum(errors[1:], errors[0]) if errors else np.zeros(()))
 
 
 def rounded(value: Array, dtype: str, error: Array) -> Bounded:
     """Add the error of rounding to `dtype`, which also overflows, and may flush tiny values."""
     kind = ml_dtypes.finfo(dtypes.NUMPY[dtype])
     tiny = kind.smallest_subnormal if dtype == "f16" else kind.smallest_normal
-    error = error + 2 * roundoff(dtype) * finite_size(value) + float(tiny)
+    size = finite_size(value)
+    error = error + 2 * roundoff(dtype) * size + float(tiny)
+    if np.isfinite(value).all() and size.max(initial=0) + error.max(initial=0) < float(kind.max):
+        return Bounded(value, error)
     beyond = np.abs(value) - float(kind.max)
     if (beyond > -error).any():
         value = np.where(beyond > 0, np.sign(value) * np.inf, value)

@@ -10,6 +10,7 @@ from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
+from tilefarm.workers import threads
 from tilefarm.workers.inputs import Inputs
 from tilefarm.workers.reference import Expected, Reference
 from tilefarm.workers.rounding import coarsest, disagreement, finite_size
@@ -18,6 +19,7 @@ GUARD_BYTES = 4096
 # Repeated, each is a NaN in every float type. Bindings get different ones, or a NaN read past the
 # end of an input could be written past the end of an output unnoticed.
 GUARDS = np.arange(0xFFC1, 0xFFFF, dtype=np.uint16)
+BLOCK_BYTES = 4 << 20  # that one thread compares at a time
 MAX_BYTES = 4 << 30  # of one dispatch's buffers; checking them takes several times as much
 
 
@@ -88,8 +90,8 @@ class Case:
             self.origins.append(GUARD_BYTES - start)
 
         read = dispatch.read
-        for buffer in sorted(read):
-            self.view(self.images, buffer)[:] = fill(buffer)
+        for buffer, data in zip(sorted(read), threads.each(fill, sorted(read)), strict=True):
+            self.view(self.images, buffer)[:] = data
         buffers = {buffer: self.view(self.images, buffer) for buffer in read}
         if like and all(same_bits(buffers[i], like.view(like.images, i)).all() for i in read):
             self.expected: list[Expected] = list(like.expected)
@@ -128,17 +130,22 @@ class Case:
         if part.value.dtype.kind == "f":
             output[part.index[np.isnan(part.value)]] = 1234.0  # The rest are NaN already.
         else:
-            output[part.index] = ~part.value
+            output[part.place] = ~part.value
 
     def changed(self, after: Sequence[np.ndarray], part: Expected) -> np.ndarray:
         """Which of the part's elements differ from what they were before the launch."""
-        new, old = (self.view(images, part.buffer)[part.index] for images in (after, self.images))
+        new, old = (self.view(images, part.buffer)[part.place] for images in (after, self.images))
         return ~same_bits(new, old)
 
     def stray_byte(self, after: Sequence[np.ndarray], binding: int) -> int | None:
         """The first byte of a binding that is not what it was before the launch."""
         new, old = after[binding], self.images[binding]
-        if np.array_equal(new.view(np.uint64), old.view(np.uint64)):
+        blocks = [slice(at, at + BLOCK_BYTES) for at in range(0, len(old), BLOCK_BYTES)]
+
+        def unchanged(block: slice) -> bool:
+            return np.array_equal(new[block].view(np.uint64), old[block].view(np.uint64))
+
+        if all(threads.each(unchanged, blocks)):
             return None
         return int(np.argmax(new != old)) - self.origins[binding]
 
@@ -154,27 +161,37 @@ class Case:
         Unless `whole`, only some workgroups ran, and outputs that are unchanged are passed over.
         `slack` multiplies the error that a float may have.
         """
-        for part in self.expected:
-            got = self.view(after, part.buffer)[part.index]
-            wrong = ~agrees(got, part, tolerance, slack)
-            if wrong.any():
-                written = self.changed(after, part)
-                if whole or (wrong := wrong & written).any():
-                    raise WrongResult(self._describe(part, got, wrong, written))
-        for part in self.expected:
+
+        def wrong_in(part: Expected) -> np.ndarray | None:
+            wrong = ~agrees(self.view(after, part.buffer)[part.place], part, tolerance, slack)
+            if wrong.any() and not whole:
+                wrong &= self.changed(after, part)
+            return wrong if wrong.any() else None
+
+        def restore(part: Expected) -> None:
             before = self.view(self.images, part.buffer)
-            self.view(after, part.buffer)[part.index] = before[part.index]
+            self.view(after, part.buffer)[part.place] = before[part.place]
+
+        found = zip(self.expected, threads.each(wrong_in, self.expected), strict=True)
+        if faults := [(part, wrong) for part, wrong in found if wrong is not None]:
+            raise WrongResult(self._describe(after, faults))
+        threads.each(restore, self.expected)
         for binding in range(len(after)):
             if (byte := self.stray_byte(after, binding)) is not None:
                 raise WrongResult(f"wrote outside its output, at byte {byte} of binding {binding}")
 
     def _describe(
-        self, part: Expected, got: np.ndarray, wrong: np.ndarray, written: np.ndarray
+        self, after: Sequence[np.ndarray], faults: Sequence[tuple[Expected, np.ndarray]]
     ) -> str:
+        """Of the first buffer that has wrong elements: how many, and the first."""
+        part, wrong = faults[0]
         first, binding = int(np.argmax(wrong)), self.regions[part.buffer].binding
-        state = f"is {got[first]}" if written[first] else "was never written"
+        got = self.view(after, part.buffer)[part.index[first]]
+        state = f"is {got}" if self.changed(after, part)[first] else "was never written"
+        count = sum(int(marks.sum()) for each, marks in faults if each.buffer == part.buffer)
+        total = sum(len(each.index) for each in self.expected if each.buffer == part.buffer)
         return (
-            f"{int(wrong.sum())} of {len(wrong)} elements are wrong: element {part.index[first]} "
+            f"{count} of {total} elements are wrong: element {part.index[first]} "
             f"of binding {binding} {state}, and should be {part.value[first]:.7g}"
         )
 
@@ -195,7 +212,7 @@ def agrees(
     with np.errstate(invalid="ignore"):
         if tolerance:
             allowed = tolerance.atol + tolerance.rtol * finite_size(part.value)
-        close = np.abs(got - part.value) <= slack * allowed
+        close = np.abs(got - part.value) <= (allowed if slack == 1 else slack * allowed)
     if close.all():
         return np.asarray(close)
     same = (got == part.value) | (np.isnan(got) & np.isnan(part.value))

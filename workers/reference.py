@@ -4,22 +4,27 @@ This shares no code with the generators. Each value carries a bound on its error
 follows the types, the length of each sum and any cancellation.
 """
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import Expr
-from tilefarm.workers import attention
+from tilefarm.workers import attention, threads
 from tilefarm.workers.bounds import OPS, Array, Bounded, holder_of, operate, rounded, unsigned
 from tilefarm.workers.rounding import coarsest as coarsest
 from tilefarm.workers.rounding import disagreement as disagreement
 from tilefarm.workers.rounding import finite_size, roundoff
 
-CHUNK = 1 << 22  # points of the parallel loops that are evaluated at once
+# Points of the parallel loops that are evaluated at once. Few keep the arrays in the caches, but a
+# dot product needs many rows to make up for reading its other operand again.
+CHUNK, DOT_CHUNK = 1 << 16, 1 << 20
+FEW_ROWS = 16  # With fewer, it does not pay to evaluate one of them twice.
 SUM_ERROR = 2.5  # in units of roundoff * sqrt(terms) * the size of a partial sum
 # A matrix instruction cuts its f32 sum toward zero, by up to one unit in the last place, after as
 # few terms as these. Such errors all have one sign, so they grow with the count and not its root.
@@ -34,6 +39,14 @@ class Expected:
     index: Array
     value: Array
     error: Array
+
+    @cached_property
+    def place(self) -> slice | Array:
+        """`index`, or where that is one run of elements, a slice, which is far quicker."""
+        index = self.index
+        if len(index) and (index[1:] - index[:-1] == 1).all():
+            return slice(int(index[0]), int(index[-1]) + 1)
+        return index
 
 
 class Reference:
@@ -57,15 +70,33 @@ class Reference:
         rows = self.steps[first] if rows is None else rows
         per_row = math.prod(len(self.steps[loop]) for loop in others)
         widest = max([per_row, *(self._per_row(node) for node in self.dispatch.body)])
-        step, found = max(1, CHUNK // max(1, widest)), []
-        for start in range(0, len(rows) if per_row else 0, step):
-            self.steps[first] = rows[start : start + step]
-            self.values = {n: v for n, v in self.values.items() if first not in n.loops}
-            for store in self.dispatch.stores:
-                index, result = self(store.index).value, self(store.value)
-                error = np.zeros(()) if result.error is None else result.error
-                flat = (x.ravel() for x in np.broadcast_arrays(index, result.value, error))
-                found.append(Expected(store.buffer, *flat))
+        heavy = any(
+            n.op == "attention" or (n.op == "reduce" and _is_dot(n)) for n in self.dispatch.body
+        )
+        step = max(1, (DOT_CHUNK if heavy else CHUNK) // max(1, widest))
+        chunks = [rows[at : at + step] for at in range(0, len(rows) if per_row else 0, step)]
+        if (
+            len(chunks) > 1 and len(rows) >= FEW_ROWS
+        ):  # One row gives the values that all chunks share.
+            (sample := self._narrowed(rows[:1]))._stored()
+            self.values = sample.values
+        stored = threads.each(lambda chunk: self._narrowed(chunk)._stored(), chunks)
+        return [part for parts in stored for part in parts]
+
+    def _narrowed(self, rows: range) -> "Reference":
+        """A reference for these rows alone, with the values that do not depend on them."""
+        part, first = copy.copy(self), self.dispatch.loops[0]
+        part.steps = self.steps | {first: rows}
+        part.values = {node: v for node, v in self.values.items() if first not in node.loops}
+        return part
+
+    def _stored(self) -> list[Expected]:
+        found = []
+        for store in self.dispatch.stores:
+            index, result = self(store.index).value, self(store.value)
+            error = np.zeros(()) if result.error is None else result.error
+            flat = (x.ravel() for x in np.broadcast_arrays(index, result.value, error))
+            found.append(Expected(store.buffer, *flat))
         return found
 
     def __call__(self, node: Expr) -> Bounded:
@@ -93,6 +124,11 @@ class Reference:
             return Bounded(np.arange(steps.start, steps.stop).reshape(ones))
         if node.op == "load":
             return self._load(node)
+        # These two are nodes, so that those of a dot product's weights are made only once.
+        if node.op == "flushable":
+            return _flushable(self(node.args[0]))
+        if node.op == "squared":
+            return Bounded(finite_size(self(node.args[0]).value) ** 2)
         if node.op == "attention":
             return attention.evaluate(self)
         if node.op == "reduce":
@@ -141,10 +177,10 @@ class Reference:
 
     def _dot(self, node: Expr) -> Bounded:
         """A sum of products, without an array that holds every product."""
-        loop, (a, b) = node.args[0], map(self, node.args[1].args)
-        narrow = self._matrix_type(node)
-        if narrow == "f16":
-            a, b = _flushable(a), _flushable(b)
+        loop, factors = node.args[0], node.args[1].args
+        if self._matrix_type(node) == "f16":
+            factors = tuple(Expr("flushable", x.dtype, [x]) for x in factors)
+        a, b = map(self, factors)
         axes = list(range(len(self.axes)))
         kept = [axis for axis in axes if axis != self.axes[loop]]
 
@@ -158,9 +194,8 @@ class Reference:
         inherited = sum(errors[1:], errors[0]) if errors else None
         if not dtypes.is_float(node.dtype):
             return Bounded(total, inherited)
-        return self._summed(
-            node, total, dot(finite_size(a.value) ** 2, finite_size(b.value) ** 2), inherited
-        )
+        squares = (self(Expr("squared", x.dtype, [x])).value for x in factors)
+        return self._summed(node, total, dot(*squares), inherited)
 
     def _matrix_type(self, node: Expr) -> str | None:
         """The factors' type, if a GPU may give this sum to its matrix instructions."""

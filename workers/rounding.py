@@ -32,4 +32,5 @@ def magnitude(value: np.ndarray) -> np.ndarray:
 
 
 def finite_size(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(x), np.abs(x), 0)
+    size, finite = np.asarray(np.abs(x)), np.isfinite(x)
+    return size if finite.all() else np.where(finite, size, 0)
