@@ -15,7 +15,7 @@ import support
 from test_devices import Bench
 
 from tilefarm.codegen import expr, native
-from tilefarm.workers import case, checkup, emulator, jobs
+from tilefarm.workers import case, emulator, jobs
 from tilefarm.workers.case import WrongResult
 
 TARGET = support.target("cuda:sm_90")
@@ -31,10 +31,10 @@ def in_f32(m, n, k):
 
 # Each dispatch, and its dynamic size.
 RAGGED = [
-    (by_hand.matmul("?", 136, 200, a="mk", b="kn", batch=1), 141),
+    (by_hand.matmul("?", 136, 200, b="kn", batch=1), 141),
     (by_hand.matmul("?", 43, 136, "bf16", b="znk"), 67),
     (by_hand.matmul(72, 88, "?", a="zkm", b="kn"), 147),
-    (by_hand.matmul(136, "?", 72, "bf16", a="km", b="nk", batch=1), 99),
+    (by_hand.matmul(136, "?", 72, "bf16", a="zkm", b="nk", batch=1), 99),
     (in_f32("?", 264, 72), 70),
 ]
 FORMS = {
