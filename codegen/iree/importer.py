@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tilefarm.codegen import expr, indexing
 from tilefarm.codegen.dispatch import Dispatch, Store
 from tilefarm.codegen.expr import Expr, Unsupported, const
 from tilefarm.codegen.iree.scalars import Op, children, symbol
 from tilefarm.codegen.iree.tensors import Tensors
+from tilefarm.codegen.joining import join_loops
 
 _STORE = "iree_tensor_ext.dispatch.tensor.store"
 
@@ -82,17 +82,5 @@ def _merged(dispatch: Dispatch, at: int, new_loop: Callable[[Expr], Expr]) -> Di
     pair = dispatch.loops[at : at + 2]
     extents = [loop.extent for loop in pair]
     joined = new_loop(expr.product(extents))
-    parts = dict(zip(pair, indexing.unflatten(joined, extents), strict=True))
-
-    def rule(node: Expr) -> Expr:
-        if node.op == "load":
-            return Expr("load", node.dtype, [indexing.simplify(node.args[0])], node.attr)
-        return parts.get(node, node)
-
-    stores = tuple(
-        Store(s.buffer, indexing.simplify(expr.rewrite(s.index, rule)), expr.rewrite(s.value, rule))
-        for s in dispatch.stores
-    )
-    loops = (*dispatch.loops[:at], joined, *dispatch.loops[at + 2 :])
-    merged = replace(dispatch, loops=loops, stores=stores)
-    return None if parts[pair[0]] in merged.body else merged
+    merged = join_loops(dispatch, pair, joined)
+    return None if indexing.unflatten(joined, extents)[0] in merged.body else merged

@@ -95,15 +95,18 @@ class Function:
         carried: Values,
         unroll: int = 1,
     ) -> Values:
-        """`for i in range(start, stop, step): carried = body(i, carried)`."""
+        """`for i in range(start, stop, step): carried = body(i, carried)`.
+
+        ptxas may unroll a loop further, unless `unroll` is 0.
+        """
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             steps = range(start, stop, step)
             if len(steps) <= unroll:
                 for i in steps:
                     carried = body(i, carried)
                 return carried
-        if unroll == 1:
-            return self._loop(start, stop, step, body, carried)
+        if unroll <= 1:
+            return self._loop(start, stop, step, body, carried, rolled=unroll == 0)
 
         def several(i: Index, values: Values) -> Values:
             for copy in range(unroll):
@@ -115,17 +118,6 @@ class Function:
         carried = self.fold(start, split, step * unroll, several, carried)
         return self.fold(split, stop, step, body, carried)
 
-    def rolled(
-        self,
-        start: Index,
-        stop: Index,
-        step: Index,
-        body: Callable[[Index, Values], Values],
-        carried: Values,
-    ) -> Values:
-        """As `fold`, for a loop that not even ptxas may unroll."""
-        return self._loop(start, stop, step, body, carried, rolled=True)
-
     def _loop(
         self,
         start: Index,
@@ -133,7 +125,7 @@ class Function:
         step: Index,
         body: Callable[[Index, Values], Values],
         carried: Values,
-        rolled: bool = False,
+        rolled: bool,
     ) -> Values:
         code, before = self.code, self.code.block
         head, inside, after = (code.append_basic_block(n) for n in ("loop", "body", "done"))

@@ -155,7 +155,7 @@ class MfmaPair(Mfma):
         return sums
 
 
-class _Bfloat(ir.Type):  # type: ignore[misc]
+class _Bfloat(ir.Type):
     """LLVM's `bfloat`, which llvmlite lacks."""
 
     def _to_string(self) -> str:

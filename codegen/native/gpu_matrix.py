@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
-from tilefarm.codegen.domain import Choices
+from tilefarm.codegen.domain import Choices, Config
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm import matrix
 from tilefarm.codegen.llvm.function import Values
@@ -150,10 +150,11 @@ class GpuMatrix(StagedTemplate[Settings]):
     def starts(self, launch: Launch) -> list[Guess]:
         m, n, k = (launch.value(x.extent) for x in (self.shape.m, self.shape.n, self.shape.k))
         batch = math.prod(launch.value(loop.extent) for loop in self.shape.batch)
-        offered, found = self.parameters(), []
+        found: list[Guess] = []
+        offered = self.parameters()
+        usual: Config = {"vector_width": self.full_width, "shared_layout": "swizzled"}
         for forms in guesses(self.target, batch, m, n, k):
             known = ({p: v for p, v in form.items() if p in offered} for form in forms)
-            usual = {"vector_width": self.full_width, "shared_layout": "swizzled"}
             fitting = (usual | form for form in known if self.promising(usual | form, launch))
             found += itertools.islice(fitting, 1)
         return found

@@ -4,14 +4,14 @@ Its window and channels are one loop already. Here its output positions become o
 addresses are parted into what changes within a copy and what does not.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from functools import lru_cache
 
 from tilefarm.codegen import expr, indexing
-from tilefarm.codegen.dispatch import Dispatch, Store
+from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr, apply, const, nodes
+from tilefarm.codegen.joining import join_loops
 from tilefarm.codegen.native.structure import Contraction, contiguous, contraction
 
 # Stand-ins for k: any step of the same run, and the first step of the same block.
@@ -41,24 +41,8 @@ def as_matmul(dispatch: Dispatch, shape: Contraction) -> tuple[Dispatch, Contrac
 
 
 def _joined(dispatch: Dispatch, group: Sequence[Expr]) -> Dispatch:
-    """One loop runs over all of `group`, in the place of its last."""
-    extents = [each.extent for each in group]
-    flat = expr.loop(group[-1].number, expr.product(extents))
-    parts = dict(zip(group, indexing.unflatten(flat, extents), strict=True))
-
-    def rule(node: Expr) -> Expr:
-        if node.op == "load":
-            return Expr("load", node.dtype, [indexing.simplify(node.args[0])], node.attr)
-        return parts.get(node, node)
-
-    stores = tuple(
-        Store(s.buffer, indexing.simplify(expr.rewrite(s.index, rule)), expr.rewrite(s.value, rule))
-        for s in dispatch.stores
-    )
-    kept = [
-        flat if each == group[-1] else each for each in dispatch.loops if each not in group[:-1]
-    ]
-    return dataclasses.replace(dispatch, loops=tuple(kept), stores=stores)
+    flat = expr.loop(group[-1].number, expr.product(each.extent for each in group))
+    return join_loops(dispatch, group, flat)
 
 
 @lru_cache(maxsize=1024)

@@ -102,7 +102,8 @@ class AsyncLoop:
         end = choose(end > 0, end, 0)
         carried: Values = [raw(0), *zeros, *product.first()]
         carried = b.fold(0, end, self.size, partial(block, True), carried)
-        return b.rolled(end, self.depth, self.size, partial(block, False), carried)[1 : 1 + count]
+        carried = b.fold(end, self.depth, self.size, partial(block, False), carried, unroll=0)
+        return carried[1 : 1 + count]
 
     def _select(self, slot: Index) -> None:
         for stage in self.stages:
