@@ -150,11 +150,13 @@ class Store:
             self._db.execute("DELETE FROM finals WHERE study = ?", (study,))
 
     def amend(self, trial: Trial) -> None:
-        """Store what a later check has shown of a trial."""
+        """Store what a later check has shown of a trial. A winner that fails loses its finals."""
         query = "UPDATE trials SET status = ?, message = ?, time_us = ?, samples_us = ?, "
         query += "conditions = ? WHERE trial = ?"
         lists = map(_spelled, (trial.samples_us, trial.conditions))
         self._db.execute(query, (trial.status, trial.message, trial.time_us, *lists, trial.trial))
+        if not trial.passed:
+            self._db.execute("DELETE FROM finals WHERE trial = ?", (trial.trial,))
 
     def put_metrics(self, trial: int | None, metrics: dict[str, float]) -> None:
         self._db.execute(

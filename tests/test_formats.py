@@ -61,3 +61,12 @@ def test_trials_read_in_bulk_are_those_that_were_stored(tmp_path, monkeypatch):
     assert columns.pop("samples") == [1, 2, 3, 7, 8]
     assert columns == {name: [getattr(trial, name) for trial in trials] for name in columns}
     assert set(vars(trials[0])) - set(columns) == {"samples_us"}
+
+
+def test_a_run_of_format_3_whose_baseline_failed(tmp_path):
+    run = tilefarm.open(support.stored_run(tmp_path / "run", 3))
+    assert list(run.trials().status) == ["compile_error", "ok"]
+    (row,) = run.best().itertuples()
+    assert (row.verdict, row.trial, row.library) == ("unopposed", 2, "")
+    assert math.isnan(row.speedup)
+    assert row.time_us > 0

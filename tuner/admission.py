@@ -37,7 +37,8 @@ def _refusal(
     if trial.generator != "iree" and site.realigned() != site:
         return OVERALIGNED
     can_be_emulated = program.target.is_gpu and trial.generator != "iree"
-    if launches.CHECKED in trial.conditions or not (runner.card or can_be_emulated):
+    others = launches.others(site, program.arguments, sizes)
+    if not launches.unchecked(trial, others) or not (runner.card or can_be_emulated):
         return ""
     baselines = (store.baseline(study.key) for study in studies if study.dispatch == site.name)
     own = next((each for each in baselines if each and each.passed and not each.config), None)
@@ -50,7 +51,6 @@ def _refusal(
         tolerance=_tolerance(store),
         oracle=baseline if dispatch.opaque_outputs else None,
     )
-    others = launches.others(site, program.arguments, sizes)
     kernels = {site.name: records.kernel(store, trial)}
     found = yield from launches.failures(
         kernels, problem, others, baseline, runner.card, BASELINE_SECONDS

@@ -53,7 +53,7 @@ def _recheck(
         finals.binary_of(trial): trial
         for found in _finalists(group, later).values()
         for trial in found
-        if launches.CHECKED not in trial.conditions and study.other_launches
+        if launches.unchecked(trial, study.other_launches)
     }:
         baseline = trying.baseline(passed) if passed else None
         failures = yield from launches.failures(
@@ -79,7 +79,7 @@ def _rechecked(trial: Trial, failure: Outcome | None, study: Study) -> Trial:
     if failure:
         failed = replace(trial, status=failure.status, message=failure.message)
         return replace(failed, time_us=None, samples_us=[])
-    noted = {launches.CHECKED: len(study.other_launches)}
+    noted = {launches.CHECKED: [other.label for other in study.other_launches]}
     return replace(trial, conditions=trial.conditions | noted)
 
 

@@ -14,6 +14,7 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import Expr, Unsupported
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Argument, Site, input_node
+from tilefarm.results.rows import Trial
 from tilefarm.tuner.sizes import Size, label_of, values_in
 from tilefarm.tuner.tasks import Job, Task
 from tilefarm.tuner.trying import BASELINE_SECONDS, outcome_of
@@ -26,7 +27,7 @@ ODD_SIZES = (3, 19, 67, 263, 1031, 4099, 65537)
 MOST_POINTS, MOST_TERMS = 1 << 20, 1 << 32  # of a cheap launch: its outputs, and all its products
 STEPS = [1 << power for power in range(13)]  # that a program may assume its sizes are multiples of
 BASE_ALIGNMENT = 64
-CHECKED = "other_launches"  # Among a trial's conditions: at how many it was found right.
+CHECKED = "other_launches"  # Among a trial's conditions: the labels of those that it has passed.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def others(site: Site, arguments: Sequence[Argument], sizes: Sequence[Size]) -> 
                 place = f"{label}, call {number}" if len(site.calls) > 1 else label
                 found.append(Other(place, launch, like.get(_work(dispatch, launch))))
     return found
+
+
+def unchecked(trial: Trial, launches: Sequence[Other]) -> bool:
+    """Whether the trial has yet to meet some of these launches."""
+    return any(other.label not in trial.conditions.get(CHECKED, ()) for other in launches)
 
 
 def _work(dispatch: Dispatch, launch: Launch) -> Hashable:
