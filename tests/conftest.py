@@ -43,6 +43,12 @@ def fake_gpus_for_module(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def no_roofline(monkeypatch):
+    """Sweeps do without the card's limits, which take longer to measure than a tiny search."""
+    monkeypatch.setattr("tilefarm.tuner.limits.measure", lambda *_: iter(()))
+
+
 @pytest.fixture(scope="session")
 def tune(tmp_path_factory):
     """Runs a sweep over some MLIR with local workers, which start faster than Ray."""

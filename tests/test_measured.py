@@ -66,7 +66,9 @@ def test_a_file_is_a_recorded_space_that_can_be_replayed(folder, tmp_path):
     assert (row.card, row.time_us, row.replayed) == ("NVIDIA H100 80GB HBM3", 10, True)
 
 
-def test_a_sweep_starts_with_the_best_known_configs_and_times_them_itself(folder, tune):
+def test_a_sweep_starts_with_the_best_known_configs_and_times_them_itself(
+    folder, tune, no_roofline
+):
     from tilefarm.workers import cpu
 
     _, space = study(programs.softmax("?", 64), 8, "cpu")

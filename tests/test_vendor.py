@@ -155,6 +155,7 @@ def test_the_real_library_agrees_with_the_reference(bench, kind):
         assert min(theirs.samples_us) > 0
 
 
+@pytest.mark.usefixtures("no_roofline")
 @pytest.mark.parametrize("fault", ["", "crash"])
 def test_a_sweep_shows_the_library_and_survives_it(fake_blas, tune, monkeypatch, capsys, fault):
     from tilefarm.dashboards import outcomes
