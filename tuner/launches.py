@@ -86,7 +86,7 @@ def _odd(
     site: Site, dispatch: Dispatch, arguments: Sequence[Argument], sizes: Sequence[Size]
 ) -> list[tuple[str, dict[Expr, int]]]:
     """The smallest of the odd sizes that the program allows, and the largest that is cheap."""
-    first, found = sizes[0], []
+    first, found = sizes[0], list[tuple[str, dict[Expr, int]]]()
     groups = _dimensions(arguments, sizes)
     for base in ODD_SIZES if groups else ():
         for step in STEPS:

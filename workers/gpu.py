@@ -58,6 +58,7 @@ def unwrap(
 class Driver(ABC):
     """One device and one stream. Device addresses are integers."""
 
+    stream: Handle  # on which all work is queued
     # What the timer's own kernels are compiled for. Without it, the events' cost alone is
     # measured, and the caches are emptied by a fill.
     target: Target | None = None

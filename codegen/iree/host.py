@@ -87,8 +87,8 @@ class Host:
         fixed = {i for i, each in enumerate(resources) if "<constant>" in str(each.type)}
         self.weights[name] = fixed & self.weights.get(name, fixed)
         try:
-            numbers = (tuple(map(scalars, each)) for each in (constants, workload))
-            call = Call(*numbers, tuple(self._conditions))
+            words, sizes = (tuple(map(scalars, each)) for each in (constants, workload))
+            call = Call(words, sizes, tuple(self._conditions))
         except Unsupported as reason:
             self.unknown[name] = f"its sizes are known only when the program runs: {reason}"
         else:
