@@ -143,10 +143,10 @@ def test_a_second_size_needs_no_compiling_and_a_flush_no_writing(fake):
 
 def test_a_cuda_12_driver_works_and_refuses_only_what_it_cannot_load(fake):
     bench = fake(FAKE_CUDA_VERSION=12040)
-    (kernel,) = bench.kernels(matmul())
-    outcome = bench.measure(kernel, problem())
+    kernel, on = bench.specimen("map")
+    outcome = bench.measure(kernel, on)
     assert outcome.status == "ok" and statistics.median(outcome.samples_us) > 1
-    refused = bench.measure(dataclasses.replace(kernel, precompiled=True), problem())
+    refused = bench.measure(dataclasses.replace(kernel, precompiled=True), on)
     assert refused.status == "invalid" and "CUDA 12.4 cannot load this cubin" in refused.message
     assert "580" in remedies.remedy(refused.message)
 
