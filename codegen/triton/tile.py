@@ -118,11 +118,16 @@ class Tile:
         return self.source.let(f"{corner} + ({' + '.join(offsets) or 0})", "address")
 
     def _load(self, node: Expr) -> str:
-        index, clamped = node.args[0], []
-        if self.source.target.kind == "hip":
-            # There a mask costs a branch, so rows past the end of the output repeat the last one.
-            strides, parallel = self._strides(index) or {}, self.source.dispatch.loops
-            clamped = [s for s, n in strides.items() if s.ragged and n > 1 and s.loop in parallel]
+        """Rows past the end of the output are never stored, so they may repeat the last one. That
+        spares a mask, which on AMD is a branch. But on NVIDIA a mask also spares the read, and that
+        counts for more in the short tiles that few rows get."""
+        index, parallel = node.args[0], self.source.dispatch.loops
+        shortest = 64 if self.source.target.kind == "cuda" else 1
+        clamped = [
+            span
+            for span, stride in (self._strides(index) or {}).items()
+            if span.ragged and stride > 1 and span.loop in parallel and span.size >= shortest
+        ]
         address = self._address(node.number, index, clamped)
         mask = self._mask(index.loops - {span.loop for span in clamped})
         value = f"tl.load({address}, {mask}, 0)" if mask else f"tl.load({address})"
