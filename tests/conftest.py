@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,9 @@ def _plug_in_fakes(monkeypatch, tmp_path_factory):
     monkeypatch.syspath_prepend(FAKE_GPU)
     monkeypatch.setenv("PYTHONPATH", FAKE_GPU, prepend=os.pathsep)
     monkeypatch.setenv("FAKE_GPU_IMAGES", str(tmp_path_factory.getbasetemp() / "images"))
+    shelf, patch = import_module("fake_shelf"), partial(monkeypatch.setattr, raising=False)
+    for name in shelf.WATCHED:  # for the images that this process makes itself
+        shelf.watch(import_module(name), patch)
 
 
 @pytest.fixture

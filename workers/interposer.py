@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -49,12 +50,12 @@ class Diverted:
     arguments: int  # the address of their pointers
 
 
-class Interposer:
+class Interposer(ABC):
     """There is one for each driver, and it lives as long as the process."""
 
     def __init__(self, library: str, launch: str, get_function: str, synchronize: str) -> None:
         """`library` is the driver's name or path, and the rest are the names of its calls."""
-        real = ctypes.CDLL(library)
+        self._real = real = ctypes.CDLL(library)
         self._launch, self._synchronize = _address(real[launch]), real[synchronize]
         self._get_function = _GET_FUNCTION(_address(real[get_function]))
         self._symbols: dict[int, str] = {}  # by the handle of a function
@@ -73,6 +74,14 @@ class Interposer:
             self._symbols[function[0]] = symbol.decode()
         return status
 
+    @abstractmethod
+    def _name_of(self, status: int) -> str: ...
+
+    def fault(self, stream: int | None = None) -> str:
+        """Wait for a stream, and name the error that the driver is left with, if there is one."""
+        status = self._synchronize(c_void_p(stream))
+        return self._name_of(status) if status else ""
+
     @contextlib.contextmanager
     def diverting(self, take: Callable[[Diverted], None]) -> Iterator[None]:
         """Within this, `take` runs each launch to its end, on IREE's thread."""
@@ -81,8 +90,8 @@ class Interposer:
         def divert(function: int, *rest: int) -> int:
             *shape, shared_bytes, stream, arguments, _ = rest
             try:
-                if status := self._synchronize(c_void_p(stream)):
-                    raise DeviceError(f"IREE's stream failed with the driver's error {status}")
+                if fault := self.fault(stream):
+                    raise DeviceError(f"IREE's stream failed: {fault}")
                 take(Diverted(self._symbols[function], function, shape, shared_bytes, arguments))
             except Exception as error:  # It cannot pass through IREE, so it waits for the end.
                 errors.append(error)
@@ -104,7 +113,7 @@ class _Cuda(Interposer):
     def __init__(self) -> None:
         library = "libcuda.so.1"
         super().__init__(library, "cuLaunchKernel", "cuModuleGetFunction", "cuStreamSynchronize")
-        self._get_address = _GET_ADDRESS(_address(ctypes.CDLL(library).cuGetProcAddress))
+        self._get_address = _GET_ADDRESS(_address(self._real.cuGetProcAddress))
         self._finding = _GET_ADDRESS(self._find)
         self.replacements["cuGetProcAddress"] = _address(self._finding)
         forwarding.load("libcuda.so", library, self.replacements)
@@ -114,6 +123,11 @@ class _Cuda(Interposer):
         if not status:
             found[0] = self.replacements.get(name.decode(), found[0])
         return status
+
+    def _name_of(self, status: int) -> str:
+        name = c_char_p()
+        self._real.cuGetErrorName(status, ctypes.byref(name))
+        return name.value.decode() if name.value else f"CUDA's error {status}"
 
 
 class _Hip(Interposer):
@@ -126,6 +140,10 @@ class _Hip(Interposer):
         forwarding.load(name, library, self.replacements)
         # The bindings may hold the usual name already. The second path serves other processes.
         os.environ["IREE_HIP_DYLIB_PATH"] = f"file:{name};file:{library}"
+
+    def _name_of(self, status: int) -> str:
+        name = CFUNCTYPE(c_char_p, c_int)(_address(self._real.hipGetErrorName))(status)
+        return str(name.decode())
 
 
 @functools.cache

@@ -112,7 +112,8 @@ class Module:
         except RuntimeError as error:
             if self._driver not in _GPU_DRIVERS:
                 raise
-            said = str(error).splitlines()[0]
+            # IREE's message names only the operation that was waiting for a faulty kernel.
+            said = interposer.of(self._driver).fault() or str(error).splitlines()[0]
             raise DeviceError(f"the program failed under {self._driver}: {said}") from None
         return results
 

@@ -93,19 +93,22 @@ _CALLBACKS = (
 )
 
 
+_shelf = functools.partial(importlib.import_module, "fake_shelf")
+
+
 class _Watcher:
     """Lets `fake_shelf` patch each module that makes images, when that module is imported."""
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name not in ("tilefarm.codegen.kernel", "tilefarm.codegen.iree.tools"):
+        if not name.startswith("tilefarm.") or name not in _shelf().WATCHED:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         run = spec.loader.exec_module
 
         def run_and_patch(module):
             run(module)
-            importlib.import_module("fake_shelf").watch(module, setattr)
+            _shelf().watch(module, setattr)
 
         spec.loader.exec_module = run_and_patch
         return spec

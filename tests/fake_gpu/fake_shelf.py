@@ -7,6 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
+WATCHED = ("tilefarm.codegen.kernel", "tilefarm.codegen.iree.tools")
 DUMP = "--iree-hal-dump-executable-intermediates-to="
 
 
@@ -71,7 +72,7 @@ def _watch_compiler(tools, patch):
 
 
 def watch(module, patch):
-    """`module` is `codegen.kernel` or `codegen.iree.tools`, and `patch` is like `setattr`."""
+    """`module` is one of `WATCHED`, and `patch` is like `setattr`."""
     if hasattr(module, "iree_compile"):
         _watch_compiler(module, patch)
     else:
