@@ -11,18 +11,20 @@ from test_triton import built, needs_triton
 from tilefarm.codegen.llvm import nvptx
 
 pytestmark = needs_triton
-MATMUL = by_hand.matmul("?", 64, 4096, b="znk")
+MATMUL = by_hand.matmul("?", 128, 4096, b="znk")
 TILE = {"warps": 4, "block_m": 64, "block_n": 64, "block_k": 64}
 
 
 @pytest.mark.parametrize(
-    ("target", "matrix"), [("cuda:sm_80", "32 `HMMA"), ("hip:gfx942", "16 `v_mfma")]
+    ("target", "matrix"), [("cuda:sm_80", "128 `HMMA"), ("hip:gfx942", "64 `v_mfma")]
 )
 def test_the_main_loop_has_one_blocks_products(target, matrix):
-    """A warp has a quarter of 64x64x64: 32 products of 16x8x16, or 16 of 16x16x16."""
-    found = loops.counts(built(MATMUL, target, **TILE))
+    """A warp has a quarter of 128x128x64: 128 products of 16x8x16, or 64 of 16x16x16."""
+    found = loops.counts(built(MATMUL, target, **TILE | {"block_m": 128, "block_n": 128}))
     assert found["matrix"].startswith(matrix) and found["serialised"] == ""
-    assert found["shared reads"] in ("8", "16") and re.fullmatch(r"\d of (8|16) B", found["stores"])
+    assert found["shared reads"] in ("16", "32") and re.fullmatch(
+        r"\d+ of (8|16) B", found["stores"]
+    )
 
 
 def test_a_sum_that_is_used_too_early_serialises_wgmma():

@@ -36,6 +36,15 @@ class Function:
         self.lines.append(f"ret {self.call.result} {value}")
         return True
 
+    def packed(self, kinds: Sequence[str], values: Sequence[str]) -> str:
+        """The function's result, which is a structure if there are several values."""
+        if len(values) < 2:
+            return "".join(values)
+        result = "poison"
+        for i, (kind, value) in enumerate(zip(kinds, values, strict=True)):
+            result = self.let(f"insertvalue {self.call.result} {result}, {kind} {value}, {i}")
+        return result
+
     @contextlib.contextmanager
     def when(self, condition: str) -> Iterator[None]:
         label = f"when{next(self._numbers)}"

@@ -2,6 +2,7 @@
 
 import re
 
+from tilefarm.workers.emulator.triton import hopper
 from tilefarm.workers.emulator.triton.function import Function
 
 _SPACES = {"global": "ptr addrspace(1)", "shared": "ptr addrspace(3)"}
@@ -19,16 +20,6 @@ _ARITHMETIC = {
     **dict.fromkeys(["ex2.approx.f", "ex2.approx.ftz.f"], "call float @llvm.exp2.f32(float %a0)"),
     "sqrt.rn.f": "call float @llvm.sqrt.f32(float %a0)",
 }
-
-
-def _packed(f: Function, kinds: list[str], values: list[str]) -> str:
-    """The function's result, which is a structure if there are several values."""
-    if len(values) < 2:
-        return "".join(values)
-    result = "poison"
-    for i, (kind, value) in enumerate(zip(kinds, values, strict=True)):
-        result = f.let(f"insertvalue {f.call.result} {result}, {kind} {value}, {i}")
-    return result
 
 
 class _Assembly:
@@ -136,7 +127,7 @@ def _matrix_rows(f: Function, action: str, count: int, turned: bool) -> bool:
                 pair = f.let(f"insertelement <2 x i16> {pair}, i16 {element}, i32 {half}")
         if action == "ld":
             words.append(f.let(f"bitcast <2 x i16> {pair} to i32"))
-    return f.give(_packed(f, ["i32"] * len(words), words))
+    return f.give(f.packed(["i32"] * len(words), words))
 
 
 def define(f: Function) -> bool:
@@ -146,6 +137,8 @@ def define(f: Function) -> bool:
         return _matrix_rows(f, rows[1], int(rows[2]), bool(rows[3]))
     if name == "nvvm.bar.warp.sync":
         return f.meet()
+    if "wgmma" in name or name.startswith("nvvm.fence.proxy"):
+        return hopper.define(f)
     if name.startswith("nvvm."):
         instruction = _ARITHMETIC.get(name.removeprefix("nvvm."))
         return instruction is not None and f.give(f.let(instruction))
@@ -154,4 +147,4 @@ def define(f: Function) -> bool:
     if not all(assembly.statement(each) for each in statements if each):
         return False
     outputs = range(assembly.outputs)
-    return f.give(_packed(f, assembly.kinds[: len(outputs)], [assembly.read(i) for i in outputs]))
+    return f.give(f.packed(assembly.kinds[: len(outputs)], [assembly.read(i) for i in outputs]))
