@@ -7,7 +7,6 @@ import dataclasses
 import os
 import random
 import re
-from functools import partial
 
 import by_hand
 import pytest
@@ -75,3 +74,85 @@ def test_each_form_is_right_on_the_card(form, request):
     for number in range(8):
         outcome = bench.measure(*drawn(form, number))
         assert outcome.status == "ok", (number, outcome.message)
+
+
+SMALL = {"template": "wgmma", "workgroup_size": 256, "roles": "cooperative", "copy": "tma"}
+SMALL |= {"register_m": 1, "block_n": 32, "block_k": 32, "stages": 2, "swizzle": 64}
+SMALL |= {"multicast": "none", "workgroups": 2, "group_m": 1}
+PROTOCOLS = {
+    "cluster": {"multicast": "right"},
+    "pingpong": {"roles": "pingpong", "workgroup_size": 384, "workgroups": 1},
+    "async": {"roles": "uniform", "copy": "async"},
+}
+STEPS = r"try_wait|mbarrier\.arrive|wgmma\.(wait|fence|commit)|bar\.warp|barrier\.c|fence\.proxy"
+
+
+def without(line):
+    """The line of LLVM IR without its instruction. Registers pass through it as they are."""
+    if " call void " in line:
+        return ""
+    return re.sub(r'(?<=sideeffect ").*?(?=")', "cp.async.bulk.commit_group;", line, count=1)
+
+
+@pytest.fixture(scope="module")
+def small_case():
+    dispatch = by_hand.matmul("?", 32, 104, b="kn", batch=1)
+    return dispatch, case.cases(dispatch, by_hand.launch(264))[:1]
+
+
+def caught(kernel, llvm, cases):
+    try:
+        emulator.check(dataclasses.replace(kernel, llvm=llvm), cases, budget=float("inf"))
+    except WrongResult as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_each_missing_wait_arrival_fence_and_barrier_is_caught(protocol, small_case):
+    dispatch, cases = small_case
+    kernel = native.build(dispatch, TARGET, SMALL | PROTOCOLS[protocol])
+    assert not caught(kernel, kernel.llvm, cases)
+    lines = kernel.llvm.splitlines()
+    steps = [i for i, line in enumerate(lines) if " call " in line and re.search(STEPS, line)]
+    drafted = next((i for i, line in enumerate(lines) if "cp_fenceproxy" in line), 0)
+    of_warps = [i for i in steps if "bar.warp" in lines[i]]
+    of_workgroups = [i for i in steps if "barrier.cta" in lines[i]]
+    unseen = {
+        steps[0],  # The manual asks for a fence after barriers are made, but Triton has none.
+        *(i for i in of_warps if i < drafted),  # A draft's edits count as the whole warp's.
+        of_warps[-1],  # With one strip, the next tile's products keep the lanes together too.
+        *of_workgroups[1:],  # It guards the lease, and races on global memory are not found.
+    }
+    mutants = {i: [*lines[:i], without(lines[i]), *lines[i + 1 :]] for i in {*steps} - unseen}
+    missed = [lines[i] for i in mutants if not caught(kernel, "\n".join(mutants[i]), cases)]
+    assert len(mutants) > 10 and not missed
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("wait_group.sync.aligned 1", "wait_group.sync.aligned 2", "a race on byte"),
+        ("b64 _, [$0], 6144", "b64 _, [$0], 6160", "never happens"),
+        ("swizzle_mode.shared::cta.b1024.b32 [$0], 2", "rank.shared::cta.b1024.b32 [$0], 2", "map"),
+        ("inc.sync.aligned.u32 232", "inc.sync.aligned.u32 248", "never happens"),
+    ],
+)
+def test_a_lax_wait_and_wrong_counts_are_caught(old, new, said, small_case):
+    dispatch, cases = small_case
+    kernel = native.build(dispatch, TARGET, SMALL | PROTOCOLS["pingpong"])
+    assert old in kernel.llvm
+    assert said in caught(kernel, kernel.llvm.replace(old, new), cases)
+
+
+def test_launches_side_by_side_keep_their_own_tensor_maps(small_case):
+    """Another launch of the module holds the first leases. It gets them back untouched."""
+    dispatch, (example,) = small_case
+    kernel = native.build(dispatch, TARGET, SMALL)
+    emulation = emulator.Emulation(emulator.Emulator.of(kernel), kernel, example)
+    leases, maps = sorted(emulation.emulator.translation.module_memory, key=len)
+    leases.view("u4")[:5] = 1
+    emulation.run(range(emulation.groups))
+    example.check(emulation.memory)
+    assert leases.view("u4").nonzero()[0].tolist() == [0, 1, 2, 3, 4]
+    assert not maps[: 5 * 256].any() and maps[5 * 256 :].any()

@@ -54,7 +54,9 @@ def _fitted(llvm: str, symbol: str, static_shared_bytes: int | None) -> str:
     parameters = re.findall(r"(.*? %\w+)(?:, |$)", head[2])
     kept = ", ".join(parameters[:-HIDDEN_POINTERS])
     # Unnamed values are numbered in order, and the first block must keep its number.
-    body = f"\n{len(parameters)}:{llvm[head.end() :]}"
+    body = llvm[head.end() :]
+    if not re.match(r"\n\S+:", body):
+        body = f"\n{len(parameters)}:{body}"
     llvm = f"{llvm[: head.start()]}{head[1]}@{symbol}({kept}){head[3]}{body}"
     if static_shared_bytes is None:
         return llvm

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tilefarm.workers.emulator.errors import NotEmulated, Violation
 from tilefarm.workers.emulator.ordering import (
     ASYNCHRONOUS,
     MOST_AGENTS,
     MOST_WARPS,
     ORDINARY,
     SharedMemory,
-    Violation,
     new_clock,
 )
 
@@ -58,6 +58,7 @@ class Workgroup:
     memory: SharedMemory
     warps: "list[Warp]" = field(default_factory=list)
     barriers: dict[int, Mbarrier] = field(default_factory=dict)
+    tensor_maps: dict[int, np.ndarray] = field(default_factory=dict)  # acquired, by address
     spare_registers: int = 0  # that warps gave up, for one thread of each
 
     @property
@@ -72,7 +73,6 @@ class Warp:
         self.clock, self.ended = new_clock(), False
         self.clock[ORDINARY, agent] = 1
         self.cluster_arrivals = 0
-        self.tensor_maps: dict[int, np.ndarray] = {}  # that it has acquired, by address
 
     @property
     def now(self) -> int:
@@ -107,7 +107,9 @@ class Cluster:
         self._agents = iter(range(MOST_WARPS, MOST_AGENTS))
 
     def new_barrier(self, arrivals: int) -> Mbarrier:
-        return Mbarrier(next(self._agents), arrivals)
+        if (agent := next(self._agents, None)) is None:
+            raise NotEmulated("the kernel makes more barriers than the emulator can follow")
+        return Mbarrier(agent, arrivals)
 
     def member(self, rank: int) -> Workgroup:
         if rank >= len(self.groups) or self.groups[rank].ended:

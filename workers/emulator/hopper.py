@@ -9,8 +9,8 @@ import numpy as np
 
 from tilefarm.workers.emulator import tma
 from tilefarm.workers.emulator.cluster import WINDOW_BYTES, Cluster, Warp
+from tilefarm.workers.emulator.errors import NotEmulated, Violation
 from tilefarm.workers.emulator.inline_ptx import Instruction
-from tilefarm.workers.emulator.ordering import Violation
 from tilefarm.workers.emulator.wgmma import Products
 
 
@@ -57,7 +57,9 @@ def _meet(_: Request) -> None:
 
 @_serves(r"elect\.sync")
 def _elect(r: Request) -> None:
-    r.warp.requests[:, 0] = r.lanes == 0
+    *results, _ = r.instruction.operands
+    r.warp.requests[:, : len(results)] = 0  # The first lane is chosen. The last result says so.
+    r.warp.requests[0, len(results) - 1] = 1
 
 
 @_serves(r"fence\.proxy\.async\.shared::cta")
@@ -97,6 +99,12 @@ def _init_barrier(r: Request) -> None:
         raise Violation("a misaligned access")
     r.warp.write(group.memory.span(start, 8))
     group.barriers[start] = r.cluster.new_barrier(r.first[1])
+
+
+@_serves(r"mbarrier\.inval\.shared::cta\.b64")
+def _end_barrier(r: Request) -> None:
+    r.cluster.barrier(r.warp, r.warp.group, r.first[0])
+    del r.warp.group.barriers[r.first[0] % WINDOW_BYTES]
 
 
 @_serves(r"mapa\.shared::cluster\.u32")
@@ -154,7 +162,7 @@ def _acquire_map(r: Request) -> None:
     tma.acquire(r.cluster, r.warp, r.first[0])
 
 
-@_serves(r"cp\.async\.bulk\.tensor\.(\d)d\.shared::cluster\.global\.mbarrier::\S+")
+@_serves(r"cp\.async\.bulk\.tensor\.(\d)d\.shared::(?:cta|cluster)\.global\.mbarrier::\S+")
 def _copy_tensor(r: Request) -> None:
     rank, own = int(r.groups[0]), 1 << r.cluster.groups.index(r.warp.group)
     for target, place, *rest in map(r.of, r.lanes):
@@ -170,7 +178,16 @@ def _fence_products(r: Request) -> None:
 @_serves(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
 def _multiply(r: Request) -> None:
     columns = int(r.groups[0])
-    r.products.start(r.groups[1], columns, r.first[columns // 2 :])
+    names, operands = r.instruction.operands[columns // 2 :], r.first[columns // 2 :]
+    if len(operands) == 7:
+        left, right, adds, *signs, turn_left, turn_right = operands
+        rows = r.products.rows_in_shared_memory(left, turn_left)
+    else:
+        right, adds, *signs, turn_right = operands[4:]
+        rows = r.products.rows_in_registers([int(name[1:]) for name in names[:4]])
+    if signs != [1, 1]:
+        raise NotEmulated("the emulator has no wgmma that negates an operand")
+    r.products.start(r.groups[1], rows, r.products.operand(right, 0, columns, turn_right), adds)
     r.cluster.accesses += 8 * columns
 
 

@@ -6,15 +6,13 @@ completes on, at the time of that phase's end.
 
 import numpy as np
 
+from tilefarm.workers.emulator.errors import Violation
+
 CELL_BYTES = 2
 MOST_WARPS, MOST_AGENTS = 32, 160
 # A clock has two rows of each agent's time: what is ordered before ordinary accesses, and what is
 # also ordered before those of the asynchronous proxy, which are tensor copies and `wgmma`.
 ORDINARY, ASYNCHRONOUS = 0, 1
-
-
-class Violation(Exception):
-    """A thread breaks a rule of the hardware. The scheduler adds where."""
 
 
 def new_clock() -> np.ndarray:

@@ -10,8 +10,9 @@ import numpy as np
 
 from tilefarm.workers.emulator import hopper
 from tilefarm.workers.emulator.cluster import LANES, WINDOW_BYTES, Cluster, Span, Warp, Workgroup
+from tilefarm.workers.emulator.errors import Violation
 from tilefarm.workers.emulator.inline_ptx import REQUEST_WORDS, Instruction
-from tilefarm.workers.emulator.ordering import CELL_BYTES, SharedMemory, Violation, new_clock
+from tilefarm.workers.emulator.ordering import CELL_BYTES, SharedMemory, new_clock
 from tilefarm.workers.emulator.runtime import Runtime
 from tilefarm.workers.emulator.wgmma import Products
 
@@ -57,7 +58,8 @@ class Scheduler:
         """Returns the work that was done for the threads, in units of their accesses."""
         self.runtime.reset_threads()
         while not all(group.ended for group in self.cluster.groups):
-            if not any([self._advance(group) for group in self.cluster.groups]):
+            moved = [self._advance(group) for group in self.cluster.groups]
+            if not any(moved):
                 warp = next(warp for warp in self.cluster.warps if not warp.ended)
                 line = next(state for state in self.states[warp.agent] if state != ENDED)
                 self._stop("threads wait for something that never happens", warp, line)
@@ -75,6 +77,9 @@ class Scheduler:
             while not warp.ended and (self.ready[warp.agent] or self._serve(warp)):
                 self._run(warp)
                 moved = True
+            # All warps share one mailbox, so an exchange cannot be left half done.
+            if (line := self.states[warp.agent].min()) < 0:
+                self._stop("threads stop at different barriers or shuffles", warp, line)
         group.memory.move_to(kept)
         return moved
 
@@ -97,13 +102,16 @@ class Scheduler:
             self._stop("more accesses between two waits than the emulator can hold", warp, ENDED)
         start = log[:, 2] - self.shared.ctypes.data
         mine = (start >= 0) & (start < len(self.shared))
-        for line, size, writes in {*map(tuple, log[mine][:, [0, 3, 4]].tolist())}:
-            firsts = start[mine & (log[:, 0] == line)] // CELL_BYTES
-            cells = (firsts[:, None] + np.arange(-(-size // CELL_BYTES))).ravel()
+        line, size, writes = (log[mine, column] for column in (0, 3, 4))
+        # Lanes were held against each other as they ran, so only the kind of an access matters.
+        for kind in np.unique(2 * size + writes).tolist():
+            alike = 2 * size + writes == kind
+            firsts = start[mine][alike] // CELL_BYTES
+            cells = (firsts[:, None] + np.arange(-(-(kind // 2) // CELL_BYTES))).ravel()
             try:
-                (warp.write if writes else warp.read)(cells)
+                (warp.write if kind % 2 else warp.read)(cells)
             except Violation as violation:
-                self._stop(str(violation), warp, line)
+                self._stop(str(violation), warp, line[alike][0])
 
     def _serve(self, warp: Warp) -> bool:
         """Do what the warp's lanes wait for, where that can be done. True if some may run on."""
@@ -118,10 +126,8 @@ class Scheduler:
         return bool(self.ready[warp.agent])
 
     def _waits(self, warp: Warp, line: int, lanes: np.ndarray) -> bool:
-        if line < 0:  # All warps share one mailbox, so an exchange cannot be left half done.
-            if len(lanes) < LANES:
-                raise Violation("threads stop at different barriers or shuffles")
-            return False
+        if line < 0:  # an exchange
+            return len(lanes) < LANES
         if line not in self.instructions:
             return self._waits_at_barrier(warp.group, line)
         instruction = self.instructions[line]

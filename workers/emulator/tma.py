@@ -3,7 +3,8 @@
 import numpy as np
 
 from tilefarm.workers.emulator.cluster import WINDOW_BYTES, Cluster, Warp
-from tilefarm.workers.emulator.ordering import CELL_BYTES, ORDINARY, Violation
+from tilefarm.workers.emulator.errors import Violation
+from tilefarm.workers.emulator.ordering import CELL_BYTES, ORDINARY
 
 MAP_BYTES = 128
 # The hardware's layout of a map is not published, and no instruction depends on it.
@@ -43,7 +44,7 @@ def publish(cluster: Cluster, warp: Warp, place: int, address: int) -> None:
 
 
 def acquire(cluster: Cluster, warp: Warp, place: int) -> None:
-    warp.tensor_maps[place] = cluster.global_bytes(place, _MAP.itemsize).view(_MAP).copy()
+    warp.group.tensor_maps[place] = cluster.global_bytes(place, _MAP.itemsize).view(_MAP).copy()
 
 
 def _box(cluster: Cluster, tensor: np.void, at: list[int]) -> np.ndarray:
@@ -77,11 +78,11 @@ def copy(
     cluster: Cluster, warp: Warp, target: int, place: int, at: list[int], barrier: int, mask: int
 ) -> None:
     """Copy a box to each workgroup in `mask`. It may be read once the barrier's phase has ended."""
-    if place not in warp.tensor_maps:
+    if place not in warp.group.tensor_maps:
         raise Violation("a tensor map is used without the fence that acquires it")
     if target % 128:
         raise Violation("a misaligned access")
-    box = _box(cluster, warp.tensor_maps[place][0], at)
+    box = _box(cluster, warp.group.tensor_maps[place][0], at)
     addresses = target % WINDOW_BYTES + CELL_BYTES * np.arange(box.size)
     cells = swizzled(addresses, box.shape[-1] * CELL_BYTES) // CELL_BYTES
     for group in (cluster.member(rank) for rank in range(16) if mask >> rank & 1):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilefarm.codegen.llvm.spelling import from_words, size_of
 from tilefarm.workers.emulator import hopper, inline_ptx, intrinsics, tensor_core
+from tilefarm.workers.emulator.errors import NotEmulated as NotEmulated
 from tilefarm.workers.emulator.inline_ptx import Instruction
 from tilefarm.workers.memory import aligned
 
@@ -28,10 +29,6 @@ _DROPPED = re.compile(
 _FOREIGN = re.compile(
     r",? addrspace\(\d+\)| #\d+| (ptx|amdgpu)_kernel| inreg| protected| syncscope\S+"
 )
-
-
-class NotEmulated(Exception):
-    """The kernel uses something that the emulator does not have."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +75,7 @@ def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
     for number, line in enumerate(lines):
         if _DROPPED.match(line) or _SHARED.match(line) or _ZEROED.match(line):
             continue
+        line = inline_ptx.spelt_out(line)
         if access := _ACCESS.match(line):
             action, kind, space, pointer, align = access.groups()
             out.append(_touch(space, pointer, kind, align, action == "store", number))

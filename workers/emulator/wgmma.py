@@ -1,12 +1,13 @@
-"""`wgmma`, as the PTX manual describes it, with both operands in shared memory.
+"""`wgmma`, as the PTX manual describes it.
 
 A product is computed when it starts. Until a wait covers it, its operands count as being read, and
-its registers hold NaNs that name the real sums. So a missing wait shows as a race or a wrong result.
+its registers hold NaNs that name the real sums. So a missing wait gives a race or a wrong result.
 """
 
 import ctypes
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -15,7 +16,8 @@ from tilefarm.codegen import dtypes
 from tilefarm.codegen.llvm import backend
 from tilefarm.workers.emulator import tensor_core
 from tilefarm.workers.emulator.cluster import LANES, Warp
-from tilefarm.workers.emulator.ordering import ASYNCHRONOUS, CELL_BYTES, Violation
+from tilefarm.workers.emulator.errors import NotEmulated, Violation
+from tilefarm.workers.emulator.ordering import ASYNCHRONOUS, CELL_BYTES
 from tilefarm.workers.emulator.tma import swizzled
 
 ROWS = STEPS = 16  # of a warp's share
@@ -65,7 +67,7 @@ def _cells(descriptor: int, first: int, count: int, transposed: bool) -> np.ndar
     """Where `count` rows or columns of an operand lie, each with its 16 steps of k."""
     start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
     if not descriptor >> 62:
-        raise Violation("the emulator has only swizzled operands of wgmma")
+        raise NotEmulated("the emulator has only swizzled operands of wgmma")
     line = 256 >> (descriptor >> 62)
     outer, k = np.arange(first, first + count)[:, None], np.arange(STEPS)
     if transposed:
@@ -83,6 +85,12 @@ def _positions(registers: int) -> np.ndarray:
     return (i // 4 * 8 + lane % 4 * 2 + i % 2) * ROWS + lane // 4 + i // 2 % 2 * 8
 
 
+@dataclass
+class _Group:
+    products: list[int] = field(default_factory=list)
+    cells: list[np.ndarray] = field(default_factory=list)  # that they read
+
+
 class Products:
     """The products of one warp."""
 
@@ -90,11 +98,11 @@ class Products:
         self.warp, self.fenced = warp, False
         self._started = 0
         self._sums = np.zeros((_REMEMBERED, 128, LANES), np.uint32)
-        self._groups: list[list[tuple[int, np.ndarray]]] = [[]]  # The last is not committed.
+        self._groups = [_Group()]  # The last is not committed.
 
     @property
     def under_way(self) -> bool:
-        return any(self._groups)
+        return any(group.products for group in self._groups)
 
     def _placeholders(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which of the first registers are placeholders, and the product and register of each."""
@@ -102,42 +110,57 @@ class Products:
         (which,) = np.nonzero(words >> 16 == _PLACEHOLDER)
         return which, words[which] >> 8 & 0xFF, words[which] & 0xFF
 
-    def start(self, dtype: str, columns: int, operands: list[int]) -> None:
-        """`operands` are those that follow the sums."""
-        warp, memory, count = self.warp, self.warp.group.memory, columns // 2
-        left, right, *scales, turn_left, turn_right = operands
-        if scales != [1, 1, 1]:
-            raise Violation("the emulator has only the wgmma that adds to its sums")
-        registers = warp.requests[:, :count].T.astype(np.uint32)
+    def operand(self, descriptor: int, first: int, count: int, transposed: int) -> np.ndarray:
+        """The bits of `count` rows or columns in shared memory, which now count as being read."""
+        cells, memory = _cells(descriptor, first, count, bool(transposed)), self.warp.group.memory
+        memory.check_read(cells, self.warp.clock[ASYNCHRONOUS])
+        memory.being_read[cells] += 1
+        self._groups[-1].cells.append(cells)
+        return memory.cells[cells]
+
+    def rows_in_shared_memory(self, descriptor: int, transposed: int) -> np.ndarray:
+        top = self.warp.group.warps.index(self.warp) % 4 * ROWS
+        return self.operand(descriptor, top, ROWS, transposed)
+
+    def rows_in_registers(self, words: list[int]) -> np.ndarray:
+        """A lane holds the elements of these 16 by 16 that it would hold of as many sums."""
+        halves = np.ascontiguousarray(self.warp.requests[:, words], np.uint32).view(np.uint16)
+        by_column = np.empty(ROWS * STEPS, np.uint16)
+        by_column[_positions(8)] = halves.T
+        return by_column.reshape(STEPS, ROWS).T.copy()
+
+    def start(self, dtype: str, left: np.ndarray, right: np.ndarray, adds: int) -> None:
+        """The sums are the first words of each request. Unless `adds`, they start at zero."""
+        requests, columns, count = self.warp.requests, len(right), len(right) // 2
+        registers = requests[:, :count].T.astype(np.uint32)
         which, product, register = self._placeholders(count)
         if len(which) < count and not self.fenced:
             raise Violation("wgmma takes registers that no wgmma.fence has ordered")
         registers[which] = self._sums[product, register]
-        top = warp.group.warps.index(warp) % 4 * ROWS
-        places = _cells(left, top, ROWS, turn_left), _cells(right, 0, columns, turn_right)
-        cells = np.concatenate(places).ravel()
-        memory.check_read(cells, warp.clock[ASYNCHRONOUS])
-        memory.being_read[cells] += 1
-        a, b = (_floats(dtype)[memory.cells[each]] for each in places)
-        sums = np.empty(ROWS * columns, np.uint32)
-        sums[_positions(count)] = registers
+        a, b, sums = (
+            _floats(dtype)[left],
+            _floats(dtype)[right],
+            np.zeros(ROWS * columns, np.uint32),
+        )
+        if adds:
+            sums[_positions(count)] = registers
         _multiplier(dtype)[1](a.ctypes.data, b.ctypes.data, sums.ctypes.data, columns)
         number, self._started = self._started % _REMEMBERED, self._started + 1
         self._sums[number, :count] = sums[_positions(count)]
-        self._groups[-1].append((number, cells))
-        warp.requests[:, :count] = (_PLACEHOLDER << 16 | number << 8) + np.arange(count)
+        self._groups[-1].products.append(number)
+        requests[:, :count] = (_PLACEHOLDER << 16 | number << 8) + np.arange(count)
 
     def commit(self) -> None:
-        self._groups.append([])
+        self._groups.append(_Group())
         self.fenced = False
 
     def wait(self, newest: int) -> None:
         """Finish all committed groups but the `newest`, and hand over the sums that are ready."""
         warp, memory = self.warp, self.warp.group.memory
         while len(self._groups) > newest + 1:
-            for _, cells in self._groups.pop(0):
+            for cells in self._groups.pop(0).cells:
                 memory.being_read[cells] -= 1
                 memory.note_read(cells, warp.agent, warp.now)
         which, product, register = self._placeholders(warp.requests.shape[1])
-        ready = ~np.isin(product, [number for group in self._groups for number, _ in group])
+        ready = ~np.isin(product, [number for group in self._groups for number in group.products])
         warp.requests[:, which[ready]] = self._sums[product[ready], register[ready]].T

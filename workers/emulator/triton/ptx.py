@@ -7,7 +7,7 @@ from tilefarm.workers.emulator.triton.function import Function
 
 _SPACES = {"global": "ptr addrspace(1)", "shared": "ptr addrspace(3)"}
 _ADDRESS = r"\[ ?\$(\d+)(?: \+ (-?\d+))? ?\]"
-_MOVE = re.compile(r"mov\.u\d+ \$(\d+), (\S+)")
+_MOVE = re.compile(r"mov\.[ub]\d+ \$(\d+), (\S+)")
 _ACCESS = re.compile(r"(?:@\$(\d+) )?(ld|st)\.(global|shared)[\w:.]*\.b(\d+) (.*)")
 _COPY = re.compile(rf"cp\.async\.c[ag]\.shared\.global\S* {_ADDRESS}, {_ADDRESS}, (0x\w+), \$(\d+)")
 _MMA = re.compile(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32 (.*)")
