@@ -1,4 +1,4 @@
-"""Runs the packed programs in IREE's runtime: tuned beside untuned, and the model beside PyTorch."""
+"""Runs the packed programs in IREE's runtime, beside their untuned builds and beside PyTorch."""
 
 import json
 import statistics
@@ -78,11 +78,10 @@ def _compare_model(folder: Path, small: bool, info: DeviceInfo) -> dict[str, Any
 
 
 def _jobs(folder: Path, sizes: dict[str, list[int]], small: bool) -> Iterator[tuple[str, Any]]:
-    if (folder / "model-tuned.vmfb").exists():
-        yield "model", partial(_compare_model, folder, small)
-    for name, size in ((name, size) for name in sizes for size in sizes[name]):
-        if (name, size) not in SLOW_BASELINES:
+    for name, listed in sizes.items():
+        for size in (size for size in listed if (name, size) not in SLOW_BASELINES):
             yield f"{name} {size}", partial(_compare_row, folder, name, size)
+    yield "model", partial(_compare_model, folder, small)
 
 
 def compare(folder: Path, out: Path, sizes: dict[str, list[int]], small: bool) -> bool:

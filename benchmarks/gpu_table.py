@@ -128,7 +128,7 @@ class Row:
         return Trial(config, outcome.status, gpu_jobs.median(outcome), outcome.message, kernel)
 
     def _wanted(self, rng: random.Random, stream: Iterator[Config]) -> Iterator[Config]:
-        """The guesses, then one random config, and neighbours of the best and of each template's."""
+        """The guesses, one random config, and neighbours of the best, and of each template's."""
         near = measured.nearest(self.site.dispatch, self.space, self.info.target, self.info.card)
         yield from [*self.space.starts(), *measured.leads(near, self.space), next(stream, {})]
         parents = self.ranked()[:2] + self.leaders(lambda config: config["template"])[:3]

@@ -198,12 +198,13 @@ class GpuWgmma(Template[Settings]):
 
         found: list[Guess] = []
         if tiles(128, 128) > PROCESSORS // 2:
-            for columns in sorted((256, 224, 192, 128), key=waves)[:3]:
+            widths = [each for each in (256, 224, 192, 128) if each < 2 * n] or [64]
+            for columns in sorted(widths, key=waves)[:3]:
                 stays = PROCESSORS if tiles(128, columns) > PROCESSORS else 0
                 rest = {"multicast": "right" if m >= 256 else "none", "workgroups": stays}
                 rest["group_m"] = 8 if m >= 2048 else 1
                 found.append({**guess("cooperative", 384, 1, columns, 4), **rest})
-            found.insert(1, {**found[0], **guess("pingpong", 384, 2, 128, 6)})
+            found.insert(1, {**found[0], **guess("pingpong", 384, 2, widths[-1], 6)})
         small = [
             ("uniform", 256, 1, 128, 3),
             ("uniform", 128, 1, 64, 6),
