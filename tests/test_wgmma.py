@@ -13,7 +13,7 @@ import pytest
 import support
 from test_devices import Bench
 
-from tilefarm.codegen import expr, native
+from tilefarm.codegen import expr, indexing, native
 from tilefarm.workers import case, emulator, jobs
 from tilefarm.workers.case import WrongResult
 
@@ -28,6 +28,21 @@ def in_f32(m, n, k):
     return w.dispatch("matmul", "mn", total + w.load("mn", "f32"))
 
 
+def convolution(channels, filters, size, stride, weights):
+    """Of channels-last images, by a window of 3 by 3 whose loops are one, as on import."""
+    out = (size - 3) // stride + 1
+    w = by_hand.Writer(b="?", y=out, x=out, f=filters, k=9 * channels, h=size, w=size, c=channels)
+    sizes = [expr.const(n) for n in (3, 3, channels)]
+    down, across, channel = indexing.unflatten(w.loops["k"], sizes)
+    moves = {"h": w.loops["y"] * stride + down, "w": w.loops["x"] * stride + across, "c": channel}
+    image = expr.substitute(w.load("bhwc", "f16"), {w.loops[x]: at for x, at in moves.items()})
+    image = expr.Expr("load", "f16", [indexing.simplify(image.args[0])], image.attr)
+    left, right = (expr.cast("extf", x, "f32") for x in (image, w.load(weights, "f16")))
+    return w.dispatch(
+        "conv", "byxf", expr.Expr("reduce", "f32", [w.loops["k"], left * right], "addf")
+    )
+
+
 # Each dispatch, and its dynamic size.
 RAGGED = [
     (by_hand.matmul("?", 136, 200, b="kn", batch=1), 141),
@@ -36,7 +51,9 @@ RAGGED = [
     (by_hand.matmul(136, "?", 72, "bf16", a="zkm", b="nk", batch=1), 99),
     (in_f32("?", 264, 72), 70),
 ]
+IMAGES = [(convolution(24, 40, 9, 1, "kf"), 3), (convolution(8, 24, 11, 2, "fk"), 5)]
 FORMS = {
+    "convolution": {},
     "async": {"copy": ["async"], "workgroups": [0]},
     "tma": {"copy": ["tma"], "roles": ["uniform"], "multicast": ["none"]},
     "producer": {"roles": ["cooperative"], "multicast": ["none"]},
@@ -49,7 +66,7 @@ FORMS = {
 def drawn(form, number):
     """A random config that fits, whether or not it suits so small a dispatch."""
     rng = random.Random(f"{form} {number}")
-    dispatch, size = rng.choice(RAGGED)
+    dispatch, size = rng.choice(IMAGES if form == "convolution" else RAGGED)
     launch = by_hand.launch(size)
     space = native.space(dispatch, TARGET, launch, {"template": ["wgmma"], **FORMS[form]})
     while (config := space.assemble(lambda name: rng.choice(space.values()[name]))) not in space:
@@ -156,3 +173,20 @@ def test_launches_side_by_side_keep_their_own_tensor_maps(small_case):
     example.check(emulation.memory)
     assert leases.view("u4").nonzero()[0].tolist() == [0, 1, 2, 3, 4]
     assert not maps[: 5 * 256].any() and maps[5 * 256 :].any()
+
+
+def test_no_rows_and_no_steps_of_k():
+    for dispatch, _ in RAGGED[0], RAGGED[2]:
+        kernel = native.build(dispatch, TARGET, SMALL | PROTOCOLS["cluster"])
+        support.check(kernel, dispatch, by_hand.launch(0), TARGET.name)
+
+
+def test_operands_that_may_be_misaligned_are_left_to_other_templates():
+    def has_wgmma(dispatch, target=TARGET):
+        return "wgmma" in [template.name for template in native.templates(dispatch, target)]
+
+    aligned = by_hand.matmul("?", 64, 64)
+    shifted = dataclasses.replace(aligned.buffers[0], alignment=8)
+    assert has_wgmma(aligned) and not has_wgmma(aligned, support.target("cuda:sm_100"))
+    assert not has_wgmma(dataclasses.replace(aligned, buffers=(shifted, *aligned.buffers[1:])))
+    assert not has_wgmma(by_hand.matmul(64, 64, "?")) and not has_wgmma(by_hand.matmul(64, 60, 64))

@@ -6,7 +6,6 @@ emulator reads that text.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -14,7 +13,6 @@ from llvmlite import ir
 from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.function import Values
-from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.nvptx import NvptxBuilder
 from tilefarm.codegen.llvm.values import (
     F32,
@@ -66,11 +64,9 @@ class HopperBuilder(NvptxBuilder):
         # Drivers for PTX before 8.6 read the strides of a tensor map in other units.
         return backend.machine("nvptx64-nvidia-cuda", "sm_90a", "+ptx87")
 
-    @cached_property
-    def shared(self) -> Value:
-        memory = GpuBuilder.shared.func(self)
-        memory.align = SWIZZLE_ALIGNMENT
-        return memory
+    def finish(self) -> str:
+        self.shared.align = SWIZZLE_ALIGNMENT
+        return super().finish()
 
     def ptx(
         self,

@@ -19,7 +19,7 @@ from tilefarm.codegen.native.gpu_matmul import GpuMatmul
 from tilefarm.codegen.native.gpu_matrix import GpuMatrix, matrix_type
 from tilefarm.codegen.native.gpu_reduce import GpuReduce
 from tilefarm.codegen.native.gpu_transpose import GpuTranspose
-from tilefarm.codegen.native.gpu_wgmma import GpuWgmma, wgmma_operands
+from tilefarm.codegen.native.gpu_wgmma import GpuWgmma
 from tilefarm.codegen.native.template import Template
 from tilefarm.codegen.space import Space
 from tilefarm.codegen.targets import Target
@@ -36,8 +36,8 @@ def templates(dispatch: Dispatch, target: Target) -> list[Template[Any]]:
     shape = structure.contraction(dispatch)
     if target.is_gpu:
         found: list[Template[Any]] = []
-        if shape and (operands := wgmma_operands(dispatch, target, shape)):
-            found.append(GpuWgmma(dispatch, target, shape, operands))
+        if shape and (wgmma := GpuWgmma.of(dispatch, target, shape)):
+            found.append(wgmma)
         if shape and matrix_type(shape, target):
             found.append(GpuMatrix(dispatch, target, shape))
         if shape:

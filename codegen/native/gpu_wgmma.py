@@ -19,7 +19,8 @@ from tilefarm.codegen.llvm.values import F32, I64, Index, Value, ceil_div, least
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.epilogue import Tile
 from tilefarm.codegen.native.gpu_matrix import matrix_type, narrow
-from tilefarm.codegen.native.panels import Panels, Strided, strided
+from tilefarm.codegen.native.implicit_gemm import as_matmul
+from tilefarm.codegen.native.panels import Operand, Panels, gathered, strided
 from tilefarm.codegen.native.ring import ChunkCopier, Cursor, Ring, TensorCopier, aligned_size
 from tilefarm.codegen.native.structure import Contraction
 from tilefarm.codegen.native.template import Template, is_power_of_two
@@ -80,32 +81,46 @@ class Settings:
         return self.producers == 1 and self.consumers == 2
 
 
-def wgmma_operands(dispatch: Dispatch, target: Target, shape: Contraction) -> list[Strided] | None:
-    """Where the two operands lie, if the chip has `wgmma` and copies can bring them."""
-    if target.chip != "sm_90" or not matrix_type(shape, target):
-        return None
-    sides = ((narrow(shape.a), shape.m), (narrow(shape.b), shape.n))
-    left, right = (strided(dispatch, load, outer, shape.k) for load, outer in sides)
-    return [left, right] if left and right else None
-
-
 class GpuWgmma(Template[Settings]):
+    """The template `wgmma`. `of` makes one, where it applies."""
+
     name = "wgmma"
     settings = Settings
     builder = HopperBuilder
 
     def __init__(
-        self, dispatch: Dispatch, target: Target, shape: Contraction, operands: Sequence[Strided]
+        self, dispatch: Dispatch, target: Target, shape: Contraction, operands: Sequence[Operand]
     ) -> None:
         super().__init__(dispatch, target)
         self.shape, self.operands = shape, operands
+        self.has_tma = all(operand.start for operand in operands)
         self.epilogue = WarpEpilogue(dispatch, shape)
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target, shape: Contraction) -> "GpuWgmma | None":
+        """None unless the chip has `wgmma`, and copies can bring both operands as they are.
+
+        Rows are joined into one loop, as for a convolution, unless that alone rules out TMA.
+        """
+        if target.chip != "sm_90" or not matrix_type(shape, target):
+            return None
+        joined = as_matmul(dispatch, shape)
+        for (form, of_form), read in (
+            (joined, strided),
+            ((dispatch, shape), strided),
+            (joined, gathered),
+        ):
+            sides = ((narrow(of_form.a), of_form.m), (narrow(of_form.b), of_form.n))
+            left, right = (read(form, load, outer, of_form.k) for load, outer in sides)
+            if left and right:
+                return cls(form, target, of_form, [left, right])
+        return None
 
     def parameters(self) -> Choices:
         return {
             "workgroup_size": (128, 256, 384),
             "roles": ("cooperative", "pingpong", "uniform"),
-            "copy": ("tma", "async"),
+            "copy": ("tma", "async") if self.has_tma else ("async",),
             "register_m": (1, 2),
             "block_n": (16, 32, 48, 64, 96, 112, 128, 160, 192, 224, 256),
             "block_k": (32, 64, 128, 256),
@@ -141,7 +156,7 @@ class GpuWgmma(Template[Settings]):
         if s.shares_registers:
             registers = _SHARES[s.copy][1]
         if s.copy == "tma":
-            copies = all(panels.boxed for panels in self.panels(s))
+            copies = self.has_tma and all(panels.boxed for panels in self.panels(s))
         else:
             copies = s.cluster == 1 and all(panels.chunked for panels in self.panels(s))
         return (
@@ -201,7 +216,10 @@ class GpuWgmma(Template[Settings]):
             widths = [each for each in (256, 224, 192, 128) if each < 2 * n] or [64]
             for columns in sorted(widths, key=waves)[:3]:
                 stays = PROCESSORS if tiles(128, columns) > PROCESSORS else 0
-                rest = {"multicast": "right" if m >= 256 else "none", "workgroups": stays}
+                rest = {
+                    "multicast": "right" if self.has_tma and m >= 256 else "none",
+                    "workgroups": stays,
+                }
                 rest["group_m"] = 8 if m >= 2048 else 1
                 found.append({**guess("cooperative", 384, 1, columns, 4), **rest})
             found.insert(1, {**found[0], **guess("pingpong", 384, 2, widths[-1], 6)})

@@ -10,7 +10,7 @@ from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.hopper import STEP, HopperBuilder, TensorMap
 from tilefarm.codegen.llvm.values import I8, Index, Int, Value, choose, least
 from tilefarm.codegen.native.body import Body
-from tilefarm.codegen.native.layout import BANKS_BYTES, CHUNK_BYTES
+from tilefarm.codegen.native.layout import BANKS_BYTES, CHUNK_BYTES, Layout
 from tilefarm.codegen.native.structure import divides
 
 ELEMENT_BYTES = 2
@@ -19,8 +19,8 @@ MOST_DIMENSIONS, MOST_LINES = 5, 256  # of a tensor map, and of its box
 
 
 @dataclass(frozen=True)
-class Strided:
-    """A load that is a plain strided tensor, with every line aligned to 16 bytes.
+class Operand:
+    """A load that 16-byte copies can bring. If it is a plain strided tensor, so can TMA.
 
     `loops` has the contiguous loop, then the other one of the matrix, then any of the batch.
     """
@@ -29,15 +29,15 @@ class Strided:
     outer: Expr
     k: Expr
     loops: tuple[Expr, ...]
-    start: Expr
-    strides: tuple[Expr, ...]  # in elements, from the second loop on
+    start: Expr | None = None  # of a strided tensor
+    strides: tuple[Expr, ...] = ()  # in elements, from the second loop on
 
     @property
     def k_inner(self) -> bool:
         return self.loops[0] == self.k
 
 
-def strided(dispatch: Dispatch, load: Expr, outer: Expr, k: Expr) -> Strided | None:
+def strided(dispatch: Dispatch, load: Expr, outer: Expr, k: Expr) -> Operand | None:
     """None if the operand is computed or gathered, or if some line of it may be misaligned."""
     if load.op != "load" or load.args[0].reads or not {outer, k} <= load.loops:
         return None
@@ -59,8 +59,16 @@ def strided(dispatch: Dispatch, load: Expr, outer: Expr, k: Expr) -> Strided | N
         and all(stride.static is None or stride.static > 0 for stride in strides.values())
     )
     return (
-        Strided(load, outer, k, (inner, *strides), start, (*strides.values(),)) if usable else None
+        Operand(load, outer, k, (inner, *strides), start, (*strides.values(),)) if usable else None
     )
+
+
+def gathered(dispatch: Dispatch, load: Expr, outer: Expr, k: Expr) -> Operand | None:
+    """An operand such as a convolution's image, of which only each 16 bytes lie side by side."""
+    layout = Layout(load, outer, k, STEP, STEP, CHUNK, "plain", bits=True)
+    if not layout.copies_as_is(dispatch) or load.args[0].reads:
+        return None
+    return Operand(load, outer, k, (k, outer) if layout.k_inner else (outer, k))
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ class Panels:
     after another. `sharers` workgroups of a cluster need the same block, and each copies a part.
     """
 
-    source: Strided
+    source: Operand
     tile: int
     block: int
     swizzle: int  # the most bytes in a panel's line
@@ -128,6 +136,7 @@ class Panels:
 
     def tensor_map(self, body: Body) -> TensorMap:
         source, point = self.source, body.at({})
+        assert source.start
         return TensorMap(
             point.address(source.load.number, source.start),
             [body.extent(loop) for loop in source.loops],
