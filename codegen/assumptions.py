@@ -49,7 +49,10 @@ def divisor(text: str) -> int:
 
 
 def alignment(base: int, offset_divisor: int, dtype: str) -> int:
-    """Of a buffer's first element, in bytes. IREE never cuts a binding inside an element."""
+    """The alignment of a buffer's first element, in bytes.
+
+    `base` is that of its binding. IREE never cuts a binding inside an element.
+    """
     return max(math.gcd(base, offset_divisor), min(base, dtypes.size_of(dtype)))
 
 

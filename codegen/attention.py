@@ -37,7 +37,10 @@ class Attention:
 
 
 def of(dispatch: Dispatch) -> Attention | None:
-    """Raises Unsupported for one that no kernel of ours can fuse, which the importer refuses."""
+    """The dispatch's attention, or None if it has none.
+
+    Raises Unsupported for one that no kernel of ours can fuse, which the importer refuses.
+    """
     totals, logits = ([n for n in dispatch.body if n.op == op] for op in ("attention", "logit"))
     if not totals:
         return None

@@ -22,6 +22,7 @@ SPARSE = {"sparse": True}
 
 
 def dumps(value: object) -> str:
+    """Write dataclasses as JSON. Equal values give equal text, so the text can be hashed."""
     rows: list[list[object]] = []
     positions: dict[Expr, int] = {}
 
@@ -43,7 +44,10 @@ def dumps(value: object) -> str:
 
 
 def loads(kind: type[T], text: str | bytes) -> T:
-    """Raises ValueError unless `text` is what `dumps` writes for a `kind`."""
+    """Read a `kind` from JSON.
+
+    Raises ValueError unless `text` is what `dumps` writes for a `kind`.
+    """
     try:
         document = json.loads(text)
         table: list[Expr] = []

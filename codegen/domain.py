@@ -13,6 +13,7 @@ Choices = dict[str, tuple[Setting, ...]]
 
 
 def key_of(config: Mapping[str, Setting]) -> str:
+    """A config as text that does not depend on the order of its parameters."""
     return json.dumps(config, sort_keys=True)
 
 

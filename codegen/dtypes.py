@@ -20,7 +20,7 @@ def is_float(dtype: str) -> bool:
 
 
 def size_of(dtype: str) -> int:
-    """Bytes in memory. An i1 takes a whole byte."""
+    """The bytes that an element takes in memory. An i1 takes a whole byte."""
     return NUMPY[dtype].itemsize
 
 

@@ -89,6 +89,7 @@ class Expr:
         return not self.loops and not self.reads
 
     def like(self, other: Expr | float) -> Expr:
+        """`other` as an expression. A plain number becomes a literal of this node's type."""
         return other if isinstance(other, Expr) else const(other, self.dtype)
 
     def _arithmetic(self, name: str, other: Expr | float) -> Expr:
@@ -108,11 +109,16 @@ class Expr:
 
 
 def const(value: float, dtype: str = "i64") -> Expr:
+    """A literal. An integer wraps around to fit its type."""
     exact = float(value) if dtypes.is_float(dtype) else dtypes.wrap(int(value), dtype)
     return Expr("const", dtype, attr=exact)
 
 
 def loop(number: int, extent: Expr) -> Expr:
+    """The index of a loop with `extent` steps.
+
+    `number` tells it from other loops of that length.
+    """
     return Expr("loop", "i64", [extent], number)
 
 
@@ -127,6 +133,7 @@ def apply(op: str, first: Expr, *rest: Expr | float) -> Expr:
 
 
 def cast(op: str, value: Expr, dtype: str) -> Expr:
+    """Convert a value by the cast `op`. One that already has the type is returned as it is."""
     return value if value.dtype == dtype else Expr(op, dtype, [value])
 
 

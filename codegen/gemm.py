@@ -38,7 +38,10 @@ class Gemm:
 
 
 def recognise(dispatch: Dispatch, launch: Launch) -> Gemm | None:
-    """None if the dispatch does anything more, or if its addresses are not those of matrices."""
+    """The dispatch at this launch as one call of a BLAS.
+
+    That is None if the dispatch does anything more, or if its addresses are not those of matrices.
+    """
     shape = structure.contraction(dispatch) if len(dispatch.stores) == 1 else None
     if shape is None or len(shape.batch) > 1:
         return None
@@ -77,7 +80,10 @@ def _uncast(node: Expr) -> Expr:
 def _matrix(
     dispatch: Dispatch, launch: Launch, buffer: int, index: Expr, loops: tuple[Expr, Expr, Expr]
 ) -> Matrix | None:
-    """`loops` run over the batch, the rows and the columns."""
+    """The matrix that `index` walks through, if it is one.
+
+    `loops` run over the batch, the rows and the columns.
+    """
 
     def settled(node: Expr) -> Expr:
         return expr.rewrite(node, lambda n: const(launch.value(n), n.dtype) if n.uniform else n)

@@ -49,6 +49,7 @@ class _Part:
             self._tests[max(map(self.names.index, used))].append(predicate)
 
     def _allows(self, config: Config, depth: int, value: Setting) -> bool:
+        """Give parameter number `depth` this value, and test the constraints that it completes."""
         config[self.names[depth]] = value
         return all(test(config) for test in self._tests[depth])
 
@@ -85,11 +86,16 @@ class _Part:
 
     @property
     def rows(self) -> list[Row] | None:
+        """Every valid row, or None if there are too many to list."""
         found, whole = self._listing
         return found if whole else None
 
     def count(self) -> float:
-        """Beyond listing, an estimate: from the branching of a sample of each level of the tree."""
+        """How many rows are valid.
+
+        If they cannot be listed, this is estimated from how a sample of each level of the tree
+        branches.
+        """
         if self.rows is not None:
             return len(self.rows)
         rng, number = random.Random(0), 1.0
@@ -105,7 +111,7 @@ class _Part:
         return max(number, len(self._listing[0]))
 
     def draws(self, rng: random.Random) -> Iterator[Row]:
-        """Random valid rows, which may repeat, without end. None if no valid row can be found."""
+        """Yield random valid rows without end, which may repeat; or none, if none can be found."""
         if self.rows is not None:
             while self.rows:
                 yield rng.choice(self.rows)
@@ -120,6 +126,7 @@ class _Part:
             yield known[-1]
 
     def _search(self, rng: random.Random) -> Row | None:
+        """A valid row from a short random search, if that finds one."""
         return next(filter(None, itertools.islice(self.steps(rng), SEARCHING)), None)
 
     def _wander(self, row: Row, rng: random.Random) -> Row:
@@ -133,6 +140,11 @@ class _Part:
 
 
 class Grid(Domain):
+    """The product of each parameter's values, less the configs that break a constraint.
+
+    It is the space of a user's kernel. It can be sampled even when it is far too large to list.
+    """
+
     def __init__(
         self,
         values: Mapping[str, Iterable[Setting]],
@@ -168,6 +180,7 @@ class Grid(Domain):
 
     @cached_property
     def _parts(self) -> list[_Part]:
+        """The parameters, in groups such that no constraint spans two."""
         groups = [{name} for name in self._values]
         for used, _ in self._constraints:
             linked = set[str]().union(*(group for group in groups if group & used))
@@ -252,7 +265,7 @@ class Table(Grid):
 
 
 def _in_order(values: Iterable[Setting]) -> tuple[Setting, ...]:
-    """Words first, then the numbers from the least."""
+    """Sort a parameter's values: words first, then the numbers from the least."""
     return tuple(sorted(values, key=lambda v: -math.inf if isinstance(v, str) else v))
 
 

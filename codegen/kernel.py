@@ -31,11 +31,17 @@ class Geometry:
     count: tuple[Expr, ...]
 
     def grid(self, launch: Launch) -> tuple[int, ...]:
+        """The number of workgroups along each axis, in this launch."""
         return tuple(launch.value(count) for count in self.count)
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A compiled kernel of any generator, with all that is needed to launch it and to show it.
+
+    It is plain data, so it can be sent to a worker and kept in a store.
+    """
+
     generator: str  # `native`, `source`, or `iree` for one from IREE's code generator
     symbol: str
     geometry: Geometry
@@ -67,4 +73,5 @@ class Kernel:
 
     @property
     def digest(self) -> str:
+        """A hash of the machine code."""
         return hashlib.sha256(self.image).hexdigest()

@@ -13,6 +13,8 @@ FEW_ROWS = 128  # Below this, the number of rows decides more than any other siz
 
 @dataclass(frozen=True)
 class Outline:
+    """The kind and the main sizes of a dispatch. Near outlines tend to have the same winners."""
+
     kind: str  # `contraction`, `attention`, `reduction`, `transpose` or `map`
     element_bytes: int  # of the largest input
     layout: str  # the loops along which the inputs are contiguous, where that can differ
@@ -37,6 +39,8 @@ class Outline:
 
 
 def of(dispatch: Dispatch, launch: Launch) -> Outline:
+    """The outline of a dispatch at one launch."""
+
     def steps(*loops: Expr) -> int:
         return math.prod(launch.value(loop.extent) for loop in loops)
 

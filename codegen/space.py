@@ -60,6 +60,8 @@ class Family(ABC):
 
 
 class Space(Domain):
+    """The configs of several families, as one space to search at one launch."""
+
     def __init__(
         self,
         families: Sequence[Family],
@@ -100,7 +102,10 @@ class Space(Domain):
         return listed and self.families[name].fits(config)
 
     def promising(self, config: Config) -> bool:
-        """Recent answers are kept, for a search asks about the same neighbours again and again."""
+        """See `Family.promising`.
+
+        Recent answers are kept, for a search asks about the same neighbours again and again.
+        """
         if (key := tuple(config.items())) not in self._verdicts:
             if len(self._verdicts) == REMEMBERED:
                 self._verdicts.clear()
@@ -146,6 +151,7 @@ class Space(Domain):
     def _draws(
         self, name: str, rng: random.Random, wanted: Callable[[Config], bool], whole: bool
     ) -> Iterator[Config]:
+        """One family's `wanted` configs in random order: of all with `whole`, else of a sample."""
         choices, misses = self.choices[name], 0
         points = math.prod(map(len, choices.values()))
         order = (
@@ -161,6 +167,7 @@ class Space(Domain):
                 return
 
     def _nearest(self, name: str, guess: Guess) -> Config:
+        """The config whose values are, of those in the space, the nearest to a guess."""
         config: Config = {"template": name}
         for parameter, values in self.choices[name].items():
             wish = guess.get(parameter, values[0])
@@ -170,6 +177,7 @@ class Space(Domain):
 
 
 def _checked(name: str, values: Sequence[Setting], usual: Sequence[Setting]) -> tuple[Setting, ...]:
+    """A user's values for a parameter, without repeats. They must be of its usual kind."""
     kind = type(usual[0])
     least = 0 if 0 in usual else 1
     for value in values:

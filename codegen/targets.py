@@ -25,6 +25,8 @@ MAX_WORKGROUP_COUNT = 2**31 - 1
 
 @dataclass(frozen=True)
 class Target:
+    """A chip to compile for, and its limits. No such device need be present."""
+
     kind: str  # cpu, cuda or hip
     chip: str  # LLVM's name for it
     # The rest describes a CPU, as seen on the machine that has it.
@@ -42,6 +44,7 @@ class Target:
 
     @property
     def subgroup_size(self) -> int:
+        """The threads in a warp or a wavefront."""
         if not self.is_gpu:
             return 1
         return 64 if self.chip in CDNA_CHIPS else 32
@@ -77,7 +80,7 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
-        """The widest load."""
+        """The bytes of the widest load."""
         return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
 
     @property
@@ -97,11 +100,13 @@ class Target:
 
 
 def check_name(name: str) -> str:
+    """Return a target's name if it is known. Otherwise raise InputError, with a suggestion."""
     if name not in NAMES:
         raise InputError(f"unknown target {name!r}. {suggest(name, NAMES)}")
     return name
 
 
 def gpu(name: str) -> Target:
+    """The target with a name such as `cuda:sm_90`."""
     kind, chip = check_name(name).split(":")
     return Target(kind, chip)

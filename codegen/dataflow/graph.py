@@ -36,22 +36,24 @@ _DYNAMIC = -(2**31)  # among an address's constant indices
 
 
 def _starts(text: str) -> dict[str, int]:
-    """The position of each graph's first line."""
+    """The position of each graph's first line, by the graph's name."""
     lines = enumerate(text.split("\n"))
     found = ((i, line) for i, line in lines if line.lstrip().startswith('"dataflow.graph"('))
     return {"".join(re.findall(r'sym_name = "([^"]*)"', line)) or "graph": i for i, line in found}
 
 
 def names(text: str) -> list[str]:
+    """The names of the graphs in a file."""
     return list(_starts(text))
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside any angle brackets."""
+    """Split a list at the commas that are outside any angle brackets."""
     return [part.strip() for part in re.findall(r"(?:<[^<>]*>|[^,])+", text) if part.strip()]
 
 
 def _type(spelt: str) -> str:
+    """Our name for an MLIR type. Raises ValueError for one that is not supported."""
     if re.fullmatch(r"memref<(\?|\d+)x\w+>", spelt):
         return "memref"
     kind = {"index": "i64", "!llvm.ptr": "ptr"}.get(spelt, spelt)
@@ -61,6 +63,7 @@ def _type(spelt: str) -> str:
 
 
 def _define(types: dict[str, str], name: str, spelt: str) -> str:
+    """Record the type of a new value in `types`, and return the value's name."""
     if name in types:
         raise ValueError(f"{name.removesuffix('#0')} is defined twice")
     types[name] = _type(spelt)
@@ -68,7 +71,7 @@ def _define(types: dict[str, str], name: str, spelt: str) -> str:
 
 
 def _node(types: dict[str, str], text: str, line: int) -> tuple[Node, list[str]]:
-    """The op, and the types that it says its operands have."""
+    """Parse one line into an op, and the types that the line gives its operands."""
     named = re.search(r'"([\w.]+)"\(', text)
     if named and named[1] not in (*_OPS, _RETURN):
         raise ValueError(f"the op {named[1]} is not supported")
@@ -122,6 +125,7 @@ def _well_typed(op: str, taken: list[str], given: list[str]) -> bool:
 
 
 def _attribute(attributes: str, name: str, pattern: str, default: str | None = None) -> str:
+    """The first group of `pattern` in an attribute's value. With no `default`, it is required."""
     if found := re.search(rf"\b{name} = {pattern}", attributes):
         return found[1]
     if default is None or re.search(rf"\b{name} =", attributes):
@@ -130,6 +134,7 @@ def _attribute(attributes: str, name: str, pattern: str, default: str | None = N
 
 
 def _access(op: str, attributes: str, dtype: str) -> Access:
+    """Read and check the attributes of a load, a store or an atomic update."""
     atomic = op == "atomic_rmw" or "atomic_access" in attributes
     access = Access(
         dtype,
@@ -150,6 +155,7 @@ def _access(op: str, attributes: str, dtype: str) -> Access:
 
 
 def _address(attributes: str, dynamic: int) -> tuple[int, ...]:
+    """Read a `getelementptr`: its fixed offset, then each dynamic index's stride, in bytes."""
     element = _attribute(attributes, "elem_type", r"([^,}]+)")
     if not (found := re.fullmatch(r"((?:(?:!llvm\.)?array<\d+ x )*)([\w.!]+)>*", element)):
         raise ValueError(f"the type {element} is not supported")
@@ -182,7 +188,7 @@ def _with_attributes(node: Node, attributes: str, taken: list[str], given: list[
 
 
 def _sorted(graph: Graph) -> tuple[Node, ...]:
-    """As near to the order of the text as the uses allow."""
+    """The nodes, each after those that it uses, and otherwise in the order of the text."""
     nodes = graph.nodes
     maker = {result: i for i, node in enumerate(nodes) for result in node.results}
     uses = {i: {maker[n] for n in node.operands if n in maker} for i, node in enumerate(nodes)}
@@ -203,7 +209,7 @@ def _sorted(graph: Graph) -> tuple[Node, ...]:
 
 @functools.lru_cache(maxsize=4)
 def parse(text: str, name: str, path: str) -> Graph:
-    """Lines around the graph are passed over. Raises InputError."""
+    """Read the graph `name` out of a file's text. Raises InputError, with the line at fault."""
     types, inputs, found = dict[str, str](), list[str](), list[tuple[Node, list[str]]]()
     start = number = _starts(text)[name] + 1
     try:

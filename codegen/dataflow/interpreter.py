@@ -24,6 +24,7 @@ def _signed(x: Array) -> Array:
 
 
 def _quotient(a: Array, b: Array) -> Array:
+    """Signed division that rounds towards zero, as LLVM's does."""
     a, b = _signed(a), _signed(b)
     return np.asarray((a - np.fmod(a, b)) // b)
 
@@ -56,7 +57,10 @@ def _dtype(kind: str) -> np.dtype:
 
 
 class _Run:
-    """Some of the threads, in the order given. It changes `arrays`, and marks `written` bytes."""
+    """Runs the graph in some of the threads, in the order given.
+
+    It changes `arrays` in place, and marks in `written` each byte that it stores.
+    """
 
     def __init__(
         self, graph: Graph, arrays: Sequence[Array], written: list[Array], threads: Array
@@ -82,11 +86,12 @@ class _Run:
         self.written[position].reshape(-1, values.itemsize)[index] = True
 
     def _wide(self, name: str) -> Array:
-        """Sign-extended."""
+        """An integer value, sign-extended to 64 bits."""
         value = _signed(self.data[name]).astype(np.int64)
         return -value if self.graph.types[name] == "i1" else value
 
     def _fire(self, node: Node) -> None:
+        """Run one op in every thread, and note in which threads each of its results arrives."""
         values = [self.data[name] for name in node.operands]
         arrived = [self.arrived[name] for name in node.operands]
         fires = np.logical_and.reduce([np.ones(len(self.threads), bool), *arrived])
@@ -125,7 +130,7 @@ class _Run:
         return _OPS[node.op](*values)
 
     def _locate(self, node: Node, access: Access, fires: Array) -> tuple[Array, Array]:
-        """For each thread, the array and the element."""
+        """The array and the element that each thread reaches. A bad address is an InputError."""
         (memory, index), size = node.operands[:2], SIZES[access.dtype]
         address = _signed(self.data[index])
         if self.graph.types[index] != "ptr":
@@ -141,6 +146,10 @@ class _Run:
         return owner, offset // size
 
     def _access(self, node: Node, access: Access, fires: Array) -> Array:
+        """Load, store or update in the threads where the op fires.
+
+        Returns what was there before.
+        """
         (owner, element), kind = self._locate(node, access, fires), _dtype(access.dtype)
         old, update = np.zeros(len(fires), kind), _OPS[access.update or "xchg"]
         for position in np.unique(owner[fires]):
@@ -157,7 +166,7 @@ class _Run:
 
 @dataclass(frozen=True)
 class Interpreter:
-    """A graph as the reference of its kernel."""
+    """Computes what a graph's kernel should write, so that the kernel can be checked."""
 
     text: str
     name: str

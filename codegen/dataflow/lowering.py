@@ -31,6 +31,8 @@ kernels, version = graphs.names, llvm_ir.version
 
 
 class _Writer:
+    """Collects the lines of LLVM IR that one thread runs, and the names of each token's values."""
+
     def __init__(self, graph: Graph, is_gpu: bool) -> None:
         self.graph, self.is_gpu, self.block = graph, is_gpu, "body"
         self.pointer = "ptr addrspace(1)" if is_gpu else "ptr"
@@ -39,9 +41,11 @@ class _Writer:
         self.arrived = dict.fromkeys(graph.inputs, "true")
 
     def spelt(self, kind: str) -> str:
+        """LLVM's name for one of the graph's types."""
         return self.pointer if kind in ("ptr", "memref") else _FLOATS.get(kind, kind)
 
     def typed(self, name: str) -> str:
+        """A token's data as an operand, with its type in front."""
         return f"{self.spelt(self.graph.types[name])} {self.data[name]}"
 
     def emit(self, instruction: str) -> str:
@@ -49,10 +53,14 @@ class _Writer:
         return f"%v{len(self.lines) - 1}"
 
     def both(self, first: str, second: str) -> str:
-        """Unlike `and`, this hides the poison that a token which did not arrive may hold."""
+        """The conjunction of two conditions.
+
+        Unlike `and`, this hides the poison that a token which did not arrive may hold.
+        """
         return self.emit(f"select i1 {first}, i1 {second}, i1 false")
 
     def resized(self, name: str, kind: str, how: str) -> str:
+        """An integer as another integer type. `how` is the cast that widens it."""
         before, after = int(self.graph.types[name][1:]), int(kind[1:])
         op = "trunc" if after < before else "bitcast" if after == before else how
         return self.emit(f"{op} {self.typed(name)} to {kind}")
@@ -63,6 +71,10 @@ class _Writer:
         return f"{self.pointer} {self.emit(f'getelementptr {step}')}, align {SIZES[kind]}"
 
     def guarded(self, condition: str, instruction: str, kind: str | None = None) -> str:
+        """Run an instruction only if `condition` holds.
+
+        Its result, of type `kind`, is else zero.
+        """
         before, taken, self.block = self.block, f"do{len(self.lines)}", f"on{len(self.lines)}"
         self.lines += [f"br i1 {condition}, label %{taken}, label %{self.block}", f"{taken}:"]
         value = f"%v{len(self.lines)}"
@@ -72,10 +84,12 @@ class _Writer:
         return self.emit(f"phi {kind} {paths}") if kind else ""
 
     def chooses(self, selector: str, position: int) -> str:
+        """The condition that a selector has arrived, and equals `position`."""
         wide = self.resized(selector, "i64", "zext")
         return self.both(self.arrived[selector], self.emit(f"icmp eq i64 {wide}, {position}"))
 
     def node(self, node: Node) -> None:
+        """Write one op: the data of its results, and the conditions under which they arrive."""
         operands, fires = node.operands, "true"
         for name in operands:
             fires = self.both(fires, self.arrived[name])
@@ -148,6 +162,7 @@ class _Writer:
 
 
 def lower(unit: Unit) -> str:
+    """The graph as a module of LLVM IR, with one kernel."""
     graph = graphs.parse(unit.text, unit.name, unit.path)
     writer, header = _Writer(graph, unit.target.is_gpu), []
     parameters = enumerate(unit.recipe.parameters or ())
@@ -169,7 +184,7 @@ def lower(unit: Unit) -> str:
 
 
 def _around(unit: Unit, parameters: str, body: str) -> str:
-    """Finds the thread's number, and runs `body` if there is such a thread."""
+    """Wrap `body` in a kernel that finds the thread's number, and skips threads past the last."""
     size, threads = unit.size[0], unit.names[THREADS]
     number = f"""%first = mul i64 %group, {size}
         %thread = add i64 %first, %local
@@ -202,6 +217,7 @@ def _around(unit: Unit, parameters: str, body: str) -> str:
 
 
 def repair(unit: Unit) -> list[str]:
+    """Say what is done to the lowered graph before it is compiled."""
     return llvm_ir.repair(unit, lower(unit))
 
 

@@ -16,6 +16,8 @@ CASTS = ("sext", "zext", "trunc")
 
 @dataclass(frozen=True)
 class Access:
+    """How a load, a store or an atomic update reaches memory."""
+
     dtype: str
     alignment: int
     ordering: str = ""  # empty unless it is atomic
@@ -26,6 +28,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Node:
+    """One op of a graph. Its operands and its results are the names of values."""
+
     op: str
     line: int
     operands: tuple[str, ...]
@@ -37,6 +41,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """A graph that has been parsed and checked: it has no cycle, and its types agree."""
+
     name: str
     path: str
     inputs: tuple[str, ...]
@@ -58,7 +64,9 @@ class Graph:
 
     @property
     def results(self) -> list[str]:
+        """The returned values that hold data. The kernel stores each in an array of its own."""
         return [name for name in self.returned if self.types[name] not in ("none", "memref", "ptr")]
 
     def error(self, node: Node, message: str) -> InputError:
+        """An error to raise, which names the file and the node's line."""
         return InputError(f"{self.path}:{node.line}: {message}")

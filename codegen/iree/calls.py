@@ -12,6 +12,7 @@ from tilefarm.codegen.targets import Target
 def extract(
     source: bytes, name: str, function: str | None, target: Target, flags: Sequence[str]
 ) -> Program:
+    """Call `extract.extract`, which finds the dispatches of a program."""
     tools.tool("iree-compile")  # Says what to install, if IREE is missing.
     from tilefarm.codegen.iree import extract as module
 
@@ -19,6 +20,7 @@ def extract(
 
 
 def build(site: Site, target: Target, flags: Sequence[str], config: Config | None = None) -> Kernel:
+    """Call `kernels.build`, which has IREE compile one dispatch. No config means the baseline."""
     from tilefarm.codegen.iree import kernels
 
     return kernels.build(site, target, flags, config or {})

@@ -12,7 +12,7 @@ READ_ONLY = 1  # among a binding's descriptor flags
 
 
 def choice(executable: Op) -> Choice | None:
-    """None unless IREE tiles the dispatch by one op."""
+    """How IREE has configured an executable. That is None unless it tiles it by one op."""
     function = next(descendants(executable, "func.func"))
     marked = (op for op in descendants(function) if "root_op" in op.attributes)
     roots = [op for op in marked if "lowering_config" in op.attributes]

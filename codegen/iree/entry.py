@@ -17,22 +17,27 @@ def quoted(text: str) -> str:
 
 
 def reference(name: str) -> str:
+    """A reference to an MLIR symbol, in quotes if its name needs them."""
     return f"@{name}" if re.fullmatch(r"[A-Za-z_][\w$.]*", name, re.A) else f"@{quoted(name)}"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The launch of one dispatch. Its `str` is the `iree_codegen.dispatch_config` op."""
+
     name: str
     workloads: int
     geometry: Geometry
 
     @property
     def parameters(self) -> str:
+        """The arguments of the count region: the device, then each number of the workload."""
         workload = (f", %arg{i + 1}: index" for i in range(self.workloads))
         return "%arg0: !hal.device" + "".join(workload)
 
     @property
     def sizes(self) -> str:
+        """The attributes that give the workgroup's size and the subgroup's."""
         geometry = self.geometry
         subgroup = f" subgroup_size = {geometry.subgroup_size}" if geometry.subgroup_size else ""
         return f"workgroup_size = {list(geometry.workgroup_size)}{subgroup}"
@@ -67,6 +72,8 @@ def parse_entries(text: str) -> list[Entry]:
 
 
 class _Writer:
+    """Writes the expression of a workgroup count as MLIR's `affine` and `arith` ops."""
+
     def __init__(self) -> None:
         self.constants: dict[int, str] = {}
         self.lines: list[str] = []
@@ -93,6 +100,7 @@ class _Writer:
         return f"%{len(self.lines) - 1}"
 
     def _affine(self, node: Expr, symbols: list[str], outermost: bool = False) -> str:
+        """`node` as an affine expression. Its other parts are added to `symbols`."""
         if node.static is not None:
             return str(node.static)
         if node.op in _AFFINE:

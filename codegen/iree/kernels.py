@@ -13,7 +13,7 @@ from tilefarm.codegen.targets import Target
 
 
 def build(site: Site, target: Target, flags: Sequence[str], config: Config) -> Kernel:
-    """With an empty `config`, the baseline."""
+    """Have IREE compile one dispatch with this config. An empty config gives the baseline."""
     configured = steering.family_of(site, config).source(config) if config else ""
     with tempfile.TemporaryDirectory() as folder:
 

@@ -30,11 +30,13 @@ def _load(path: Path, with_weights: bool) -> Any:
 
 
 def _inputs(model: Any) -> Sequence[Any]:
+    """The inputs that a caller must give. Old models list their weights as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
 
 
 def arguments(path: Path) -> list[Argument]:
+    """The model's inputs, read without its weights. A dynamic dimension always gets a name."""
     import onnx
 
     names, found = {kind: name for name, kind in dtypes.NUMPY.items()}, []

@@ -17,19 +17,23 @@ _DUMP = (
 
 @dataclass(frozen=True)
 class Applied:
+    """The launch that IREE really gave a dispatch, and the shared memory that it asks for."""
+
     geometry: Geometry
     shared_bytes: int
 
 
 @dataclass(frozen=True)
 class Built:
+    """What IREE compiled, and the names of the executables that it replaced with ours."""
+
     data: bytes
     executables: dict[str, str]  # the text of each, by name, after IREE's code generator
     substituted: frozenset[str]
 
 
 def read_count(op: Op) -> tuple[Expr, ...]:
-    """The first region of `op`, which takes a device and the workload, and gives three counts."""
+    """The three workgroup counts that the first region of `op` computes from the workload."""
     block = op.regions[0].blocks[0]
     workload = list(block.arguments)[1:]
     scalars = Scalars({v: Expr("workload", "i64", attr=i) for i, v in enumerate(workload)})
@@ -37,7 +41,7 @@ def read_count(op: Op) -> tuple[Expr, ...]:
 
 
 def read_geometry(op: Op) -> Geometry:
-    """Of a `hal.executable.export` or an `iree_codegen.dispatch_config`."""
+    """The launch that a `hal.executable.export` or an `iree_codegen.dispatch_config` gives."""
     attributes = op.attributes
     size = list(attributes["workgroup_size"]) if "workgroup_size" in attributes else []
     size = [getattr(n, "value", n) for n in size]
@@ -46,6 +50,7 @@ def read_geometry(op: Op) -> Geometry:
 
 
 def build(source: bytes, flags: Sequence[str], name: str) -> Built:
+    """Compile, and keep the text of each executable as IREE's code generator leaves it."""
     output = tools.iree_compile(source, [*flags, *_DUMP], name)
     dumps = re.finditer(r'^hal\.executable [^@]*@"?(.*?)"? \{$.*?^\}$', output.log, re.M | re.S)
     substituted = re.findall(r"NOTE: hal\.executable `(.*?)` substituted", output.log)
@@ -53,7 +58,7 @@ def build(source: bytes, flags: Sequence[str], name: str) -> Built:
 
 
 def applied(executable: str) -> Applied:
-    """Read one of the texts that `build` gives."""
+    """Read the launch from one of the texts in `Built.executables`."""
     module = parse(executable)
     export = next(descendants(module, "hal.executable.export"))
     attributes = export.attributes

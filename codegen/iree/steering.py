@@ -37,27 +37,32 @@ _PEELING, _STAGES = "enable_loop_peeling", r"prefetch_num_stages = (\d+)"
 
 
 def _pattern(name: str) -> str:
-    """A list of numbers, or the first of a list of such lists."""
+    """Matches the attribute `name`: a list of numbers, or the first of a list of such lists."""
     return rf"(\b{name} = \[?)(\[[\d, ]*\])"
 
 
 def _read(text: str, name: str) -> list[int]:
+    """The list of numbers that is called `name` in an attribute's text. It is empty if absent."""
     found = re.search(_pattern(name), text)
     return json.loads(found[2]) if found else []
 
 
 def _write(text: str, name: str, values: list[int]) -> str:
+    """An attribute's text, with `values` as the list that is called `name`."""
     return re.sub(_pattern(name), lambda found: f"{found[1]}{values}", text, count=1)
 
 
 def pipeline(choice: Choice) -> str:
-    """Its name in IREE, written as in `tile_and_fuse`."""
+    """The name of the pipeline that IREE chose, written as in `tile_and_fuse`."""
     found = re.search(r"pipeline<(\w+)", choice.translation_info)
     return re.sub(r"\B(?=[A-Z])", "_", found[1]).lower() if found else ""
 
 
 class Steering(Family):
-    """A parameter such as `distribution_1` is one entry of a list in IREE's `lowering_config`."""
+    """The configs around IREE's own choice, for one of its pipelines.
+
+    A parameter such as `distribution_1` is one entry of a list in IREE's `lowering_config`.
+    """
 
     cost = 10.0
 
@@ -73,7 +78,7 @@ class Steering(Family):
 
     @cached_property
     def own(self) -> Config:
-        """IREE's own choice."""
+        """IREE's own choice, as a config."""
         config: Config = {
             f"{name}_{i}": size
             for name, sizes in self.lists.items()
@@ -98,14 +103,16 @@ class Steering(Family):
         return {name: special.get(name, values) for name, values in found.items()}
 
     def _sizes(self, config: Config, name: str) -> list[int]:
+        """One list of tile sizes, with the config's entries in place of IREE's."""
         return [int(config.get(f"{name}_{i}", n)) for i, n in enumerate(self.lists.get(name, []))]
 
     def _growth(self, config: Config, name: str) -> list[Fraction]:
+        """The factor by which the config changes each entry of one list of tile sizes."""
         pairs = zip(self._sizes(config, name), self.lists.get(name, []), strict=True)
         return [Fraction(new, old) if old else Fraction(1) for new, old in pairs]
 
     def _thread_growth(self, config: Config) -> Fraction:
-        """As many threads as keep each one's share of the workgroup's tile what the config says."""
+        """The factor by which the workgroup must grow, to give each thread its configured share."""
         if self.reduces:
             return Fraction(math.prod(self._growth(config, "subgroup_basis")))
         inner = next((name for name in ("subgroup", "thread") if name in self.lists), None)
@@ -175,6 +182,7 @@ class Steering(Family):
         return text.replace(choice.translation_info, self.translation_info(config))
 
     def compilation_info(self, config: Config) -> str:
+        """The config as the attribute that a tuning spec attaches to an op."""
         parts = f"lowering_config = {self.lowering_config(config)}, "
         parts += f"translation_info = {self.translation_info(config)}"
         return f"#iree_codegen.compilation_info<{parts}>"

@@ -46,6 +46,8 @@ _RDNA_DEVICE = (
 
 @dataclass(frozen=True)
 class Output:
+    """What iree-compile wrote to its standard output, and to its standard error."""
+
     data: bytes
     log: str
 
@@ -63,6 +65,7 @@ def version() -> str:
 
 
 def target_flags(target: Target) -> list[str]:
+    """The flags that make iree-compile build for a target, even one that IREE does not know."""
     if target.kind == "cpu":
         # Not `host`: the machine that compiles need not be the one that runs.
         return [

@@ -41,7 +41,7 @@ module attributes {{transform.with_named_sequence,
 
 
 def _text(entries: Iterable[tuple[Steering, Config]]) -> str:
-    """The first entry that matches an op wins."""
+    """A tuning spec with a matcher for each entry. The first that matches an op wins."""
     matchers = [
         _MATCHER.format(
             i=i,
@@ -60,6 +60,7 @@ def _text(entries: Iterable[tuple[Steering, Config]]) -> str:
 
 
 def _applies(text: str, site: Site, config: Config, flags: Iterable[str]) -> bool:
+    """Whether IREE, given the spec `text`, really configures this dispatch as `config` says."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "spec").write_text(text)
         library = f"--iree-codegen-transform-dialect-library={folder}/spec@__kernel_config"

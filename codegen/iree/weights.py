@@ -12,7 +12,7 @@ SMALLEST, LARGEST = 64 << 10, 64 << 20
 
 
 def _sizes(site: Site, bindings: Set[int]) -> dict[int, int]:
-    """The bytes of each buffer of weights. Of a table that is looked up, little is read."""
+    """The bytes of each buffer of weights, apart from tables, of which little is read."""
     if site.dispatch is None:
         return {}
     tables = {load.number for load in site.dispatch.loads if load.args[0].reads}

@@ -25,7 +25,7 @@ _MOST_LOADS, _MOST_SHARED = 63, 15  # The largest counts of `s_waitcnt`, which w
 
 
 def metadata(code: bytes, symbol: str = "") -> dict[str, Any]:
-    """From the note of an object or an HSACO: the kernel `symbol`, or else the first."""
+    """What the note of an object or an HSACO says of the kernel `symbol`, or else of the first."""
     name = code.index(b"AMDGPU\0\0")
     length = int.from_bytes(code[name - 8 : name - 4], "little")
     for kernel in msgpack.unpackb(code[name + 8 : name + 8 + length])["amdhsa.kernels"]:
@@ -35,6 +35,7 @@ def metadata(code: bytes, symbol: str = "") -> dict[str, Any]:
 
 
 def resources_of(code: bytes, symbol: str = "") -> dict[str, int]:
+    """The registers, shared memory and spills of a kernel in an object or an HSACO."""
     kernel = metadata(code, symbol)
     return {
         "registers": kernel[".vgpr_count"],
@@ -44,6 +45,7 @@ def resources_of(code: bytes, symbol: str = "") -> dict[str, int]:
 
 
 def link(code: bytes) -> bytes:
+    """Link an object into an HSACO, which is what HIP loads."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.o").write_bytes(code)
         options = ["-flavor", "gnu", "-shared", "--no-undefined", "k.o", "-o", "k.hsaco"]
@@ -70,6 +72,8 @@ def _reads_shared_memory(step: Value) -> bool:
 
 
 class AmdgpuBuilder(GpuBuilder):
+    """Writes a kernel for an AMD GPU, and compiles it to an HSACO."""
+
     thread_intrinsic = "llvm.amdgcn.workitem.id.x"
     group_intrinsic = "llvm.amdgcn.workgroup.id.x"
 

@@ -15,6 +15,7 @@ llvm.initialize_all_asmprinters()
 
 @functools.cache
 def machine(triple: str, chip: str, features: str = "") -> llvm.TargetMachine:
+    """LLVM's code generator for a chip. Each is made once."""
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=chip, features=features, opt=3, reloc="pic", codemodel="small"
     )
@@ -27,6 +28,7 @@ def machine_for(target: Target) -> llvm.TargetMachine:
 
 
 def parse(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Parse and verify IR for a target. Raises CompileError."""
     try:
         module = llvm.parse_assembly(text, llvm.create_context())
         module.triple, module.data_layout = target.triple, str(target.target_data)
@@ -37,6 +39,7 @@ def parse(text: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 def optimise(text: str, target: llvm.TargetMachine, level: int = 2) -> llvm.ModuleRef:
+    """Parse IR, and run LLVM's standard passes on it at this level."""
     module = parse(text, target)
     options = llvm.create_pipeline_tuning_options(level)
     # Unrolling and vector widths are tunables. Below level 3, LLVM must not choose them again.

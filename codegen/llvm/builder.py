@@ -81,6 +81,7 @@ class Builder(Function, ABC):
             store.set_metadata("nontemporal", self.module.add_metadata([literal(I32, 1)]))
 
     def gather(self, base: Value, kind: Type, indices: Value, align: int) -> Value:
+        """A vector of the elements at `indices` from `base`."""
         element = element_of(kind)
         pointers = [self.offset(base, element, self.index(i)) for i in self.lanes(indices)]
         return self.vector([self.load(pointer, element, align) for pointer in pointers])

@@ -27,6 +27,8 @@ LINE_BYTES = 64
 
 
 class CpuBuilder(Builder):
+    """Writes a kernel for a CPU, and compiles it to an object that needs no library."""
+
     extra_parameters = (I64,)
     streamed = False
 

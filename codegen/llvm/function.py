@@ -44,16 +44,19 @@ class Function:
         self.code = ir.IRBuilder(self.function.append_basic_block("entry"))
 
     def finish(self) -> str:
+        """End the function, and return the module's IR, not yet optimised. Call it once."""
         self.code.ret_void()
         return str(self.module)
 
     def call(self, name: str, result: Type, *args: Value) -> Value:
+        """Call a function or an intrinsic, which is declared on first use."""
         callee = self.module.globals.get(name) or ir.Function(
             self.module, ir.FunctionType(result, [a.type for a in args]), name
         )
         return self.code.call(callee, args)
 
     def index(self, value: Value) -> Int:
+        """An unsigned integer of any width as an index, which has Python's operators."""
         return Int(self.code, self.code.zext(value, I64))
 
     def when(
@@ -127,6 +130,7 @@ class Function:
         carried: Values,
         rolled: bool,
     ) -> Values:
+        """Emit a real loop for `fold`. With `rolled`, later compilers are told not to unroll it."""
         code, before = self.code, self.code.block
         head, inside, after = (code.append_basic_block(n) for n in ("loop", "body", "done"))
         code.branch(head)
@@ -158,6 +162,7 @@ class Function:
         return self.code.shuffle_vector(left, right, order)
 
     def lane(self, vector: Value, position: int) -> Value:
+        """One element of a vector. Here and below, a scalar counts as a vector of one lane."""
         if width_of(vector) == 1:
             return vector
         return self.code.extract_element(vector, literal(I32, position))
@@ -182,11 +187,12 @@ class Function:
         return self.pick(pair, empty, [0] * width)
 
     def iota(self, first: Index, width: int) -> Value:
+        """The vector `first, first + 1, ...`."""
         steps = ir.Constant(ir.VectorType(I64, width), list(range(width)))
         return self.code.add(self.splat(raw(first), width), steps)
 
     def mask(self, count: Index, width: int) -> Value:
-        """True in the first `count` lanes."""
+        """A vector of conditions that is true in the first `count` lanes."""
         limit = self.splat(self.code.trunc(raw(count), I32), width)
         return self.code.icmp_signed("<", ir.Constant(limit.type, list(range(width))), limit)
 
@@ -204,4 +210,5 @@ class Function:
         return result
 
     def offset(self, pointer: Value, element: Type, index: Index) -> Value:
+        """The address that is `index` elements past `pointer`."""
         return self.code.gep(pointer, [raw(index)], source_etype=element)

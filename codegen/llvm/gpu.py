@@ -23,6 +23,8 @@ GLOBAL, SHARED = 1, 3  # Both back ends number these address spaces alike.
 
 
 class GpuBuilder(Builder):
+    """Adds shared memory, barriers and shuffles, so that one template serves both vendors."""
+
     address_space = GLOBAL
     thread_intrinsic: str
     group_intrinsic: str

@@ -56,6 +56,8 @@ class TensorMap:
 
 
 class HopperBuilder(NvptxBuilder):
+    """Writes a kernel for `sm_90a`. Most methods emit one PTX instruction."""
+
     @classmethod
     def tunables(cls, target: Target) -> Choices:
         return {}  # The sums decide the registers.
@@ -107,6 +109,7 @@ class HopperBuilder(NvptxBuilder):
         return self.code.ptrtoint(value, I32 if in_shared else I64)
 
     def word(self, index: Index) -> Value:
+        """An index as an i32."""
         return literal(I32, index) if isinstance(index, int) else self.code.trunc(raw(index), I32)
 
     def warp(self) -> Index:
@@ -114,6 +117,7 @@ class HopperBuilder(NvptxBuilder):
         return self.index(self.first_lane(self.word(self.thread() // WARP)))
 
     def first_lane(self, word: Value) -> Value:
+        """The i32 that the warp's first lane holds. The whole warp must take part."""
         everyone, first, last = (literal(I32, n) for n in (-1, 0, WARP - 1))
         return self.call("llvm.nvvm.shfl.sync.idx.i32", I32, everyone, word, first, last)
 
@@ -153,6 +157,7 @@ class HopperBuilder(NvptxBuilder):
         self.ptx(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
 
     def init_barrier(self, barrier: Value, arrivals: int) -> None:
+        """Set up an `mbarrier` whose phase ends after this many arrivals."""
         self.ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
 
     def fence_async(self) -> None:
@@ -247,9 +252,11 @@ class HopperBuilder(NvptxBuilder):
         return self.ptx(text, *descriptors, tied=sums)
 
     def begin_products(self, sums: Values) -> list[Value]:
+        """Order earlier writes of `sums` before the products that follow."""
         return self.ptx("wgmma.fence.sync.aligned;", tied=sums)
 
     def commit_products(self) -> None:
+        """Make a group of the products that were started since the last call."""
         self.ptx("wgmma.commit_group.sync.aligned;")
 
     def await_products(self, newest: int, sums: Values) -> list[Value]:

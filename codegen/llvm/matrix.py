@@ -20,7 +20,10 @@ Place = Callable[[Index, Index], Value]
 
 
 class MatrixUnit(ABC):
-    """Each lane holds a part of each tile. Operands are f16 or bf16 bits, and sums are f32."""
+    """One chip's matrix instruction, and the way in which it spreads tiles over the lanes.
+
+    Each lane holds a part of each tile. Operands are f16 or bf16 bits, and sums are f32.
+    """
 
     sums: int  # per lane and tile
     operand_words: int  # per lane and tile
@@ -32,6 +35,7 @@ class MatrixUnit(ABC):
         self.lane = b.thread() % b.target.subgroup_size
 
     def zero(self) -> Value:
+        """This lane's part of a tile of sums, before any product."""
         return literal(F32, 0.0, self.sums)
 
     @abstractmethod
@@ -43,7 +47,8 @@ class MatrixUnit(ABC):
         return self.load(place, k_inner)
 
     @abstractmethod
-    def multiply(self, a: Value, b: Value, sums: Value) -> Value: ...
+    def multiply(self, a: Value, b: Value, sums: Value) -> Value:
+        """This lane's part of `sums + a @ b`. The whole subgroup must take part."""
 
     @abstractmethod
     def position(self, i: int) -> tuple[Index, Index]:
@@ -97,7 +102,9 @@ class MmaSync(MatrixUnit):
 
 
 class _AmdUnit(MatrixUnit):
-    """A lane holds `depth` steps of k of one row or column.
+    """What AMD's matrix instructions share.
+
+    A lane holds `depth` steps of k of one row or column.
 
     The hardware gives each lane sums of one column. So the operands change places, which computes
     the transposed product, and leaves a lane with neighbours in one row to store.
@@ -133,7 +140,7 @@ class _AmdUnit(MatrixUnit):
 
 
 class Mfma(_AmdUnit):
-    """AMD's CDNA chips, with 64 lanes."""
+    """The MFMA of AMD's CDNA chips, with 64 lanes."""
 
     sums = run = depth = 4
     operand_words = 2
@@ -175,7 +182,7 @@ class MfmaWide(MfmaPair):
 
 
 class Wmma12(_AmdUnit):
-    """AMD's gfx12."""
+    """The WMMA of AMD's gfx12."""
 
     sums = run = depth = 8
     operand_words = 4
@@ -187,7 +194,10 @@ class Wmma12(_AmdUnit):
 
 
 class Wmma11(Wmma12):
-    """AMD's gfx11. Both halves of the subgroup hold all of k, and take turns in the result."""
+    """The WMMA of gfx11.
+
+    Both halves of the subgroup hold all of k, and take turns in the result.
+    """
 
     run, depth, operand_words = 1, 16, 8
 

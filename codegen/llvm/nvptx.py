@@ -74,6 +74,8 @@ def assemble(ptx: bytes, chip: str, symbol: str = "") -> tuple[bytes, dict[str, 
 
 
 class NvptxBuilder(GpuBuilder):
+    """Writes a kernel for an NVIDIA GPU, and compiles it to PTX and a cubin."""
+
     thread_intrinsic = "llvm.nvvm.read.ptx.sreg.tid.x"
     group_intrinsic = "llvm.nvvm.read.ptx.sreg.ctaid.x"
 

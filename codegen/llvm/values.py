@@ -40,6 +40,7 @@ def mangled(kind: Type) -> str:
 
 
 def literal(element: Type, value: object, width: int = 1) -> Value:
+    """A constant, with the same value in each of `width` lanes."""
     return ir.Constant(shaped(element, width), value if width == 1 else [value] * width)
 
 
@@ -118,16 +119,19 @@ Condition: TypeAlias = bool | Flag
 
 
 def raw(index: Index) -> Value:
+    """An index as an LLVM value of type i64."""
     return index.value if isinstance(index, Int) else ir.Constant(I64, index)
 
 
 def choose(condition: Condition, yes: Index, no: Index) -> Index:
+    """`yes if condition else no`, decided now if it can be, and otherwise at run time."""
     if isinstance(condition, bool):
         return yes if condition else no
     return Int(condition.code, condition.code.select(condition.value, raw(yes), raw(no)))
 
 
 def least(a: Index, b: Index) -> Index:
+    """`min(a, b)`, for indices that may be known only at run time."""
     return choose(a < b, a, b)
 
 

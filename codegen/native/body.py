@@ -42,6 +42,7 @@ class Body:
         self._extents = {loop: self.size(loop.extent) for loop in loops}
 
     def size(self, uniform: Expr) -> Index:
+        """The value of an expression that the launch alone decides. A static one is a plain int."""
         known = uniform.static
         return Int(self.b.code, self._entry.value(uniform)) if known is None else known
 
@@ -54,12 +55,18 @@ class Body:
         lanes: Lanes | None = None,
         known: Mapping[Expr, Value] | None = None,
     ) -> Point:
-        """`known` gives the value of nodes that the template computes, such as reductions."""
+        """The point at which each loop has the given index, or a vector of points from there.
+
+        `known` gives the value of nodes that the template computes, such as reductions.
+        """
         return Point(self, indices, lanes if lanes and lanes.width > 1 else None, known or {})
 
 
 class Point:
-    """Remembers what it has emitted, so use one within a single branch or loop body."""
+    """Emits any part of the dispatch at one point of its loops, or at a vector of points.
+
+    It remembers what it has emitted, so use one within a single branch or loop body.
+    """
 
     def __init__(
         self,
@@ -75,12 +82,13 @@ class Point:
         self._first_lane = Point(body, indices, None, known) if lanes else self
 
     def value(self, node: Expr) -> Value:
-        """A vector if `node` varies along the lanes, and a scalar otherwise."""
+        """The value of `node`: a vector if it varies along the lanes, and a scalar otherwise."""
         if node not in self._values:
             self._values[node] = self._emit(node)
         return self._values[node]
 
     def vector(self, node: Expr) -> Value:
+        """The value of `node` in every lane, even if it does not vary."""
         return self.b.splat(self.value(node), self.width)
 
     def stored(self, node: Expr) -> Value:
@@ -112,12 +120,14 @@ class Point:
         return self.b.offset(self.body.bases[buffer], element, position)
 
     def alignment(self, buffer: int, index: Expr) -> int:
+        """The bytes to which `address` is sure to be aligned."""
         described = self.body.dispatch.buffers[buffer]
         multiples = {self.lanes.loop: self.width} if self.lanes else {}
         step = indexing.divisor(index, multiples) * dtypes.size_of(described.dtype)
         return math.gcd(described.alignment, step)
 
     def store(self, store: Store, stream: bool = False) -> None:
+        """Write one output, and nothing past a ragged edge. `stream` bypasses the cache."""
         b, dtype = self.b, store.value.dtype
         if not self._varies(store.index):
             value = scalar.to_memory(b, b.lane(self.value(store.value), 0), dtype)
@@ -138,6 +148,7 @@ class Point:
             self.value(store.value)
 
     def store_all(self, stream: bool = False) -> None:
+        """Compute and write every output."""
         self.compute()  # An output may also be an input: read before any write.
         for store in self.body.dispatch.stores:
             self.store(store, stream)
@@ -156,6 +167,7 @@ class Point:
             b.when(self.count is None or i < self.count, partial(b.store, place, lane, size))
 
     def _load(self, node: Expr) -> Value:
+        """A load's elements in the type that they have in memory. Nothing past an edge is read."""
         b, buffer, index = self.b, node.number, node.args[0]
         element, size = scalar.memory_type(node.dtype), dtypes.size_of(node.dtype)
         kind = shaped(element, self.width)

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `blocked`."""
+
     vector_width: int
     register_m: int
     register_n: int  # vectors
@@ -54,6 +56,7 @@ class Settings:
 
     @property
     def panel(self) -> int:
+        """The columns of one register tile."""
         return self.register_n * self.vector_width
 
     @property
@@ -94,6 +97,7 @@ class Writer:
         self.b.store(self.b.offset(buffer, self.element, position), value, 64)
 
     def _block(self, k0: Index) -> None:
+        """Add the block of k that starts at `k0` to the sums of the whole tile."""
         b, s = self.b, self.s
         depth = self.body.extent(self.shape.k)
         steps = depth if depth == 0 else least(self.block, depth - k0)
@@ -130,6 +134,7 @@ class Writer:
         return column * self.block + step * self.s.panel + vector * self.s.vector_width
 
     def _pack_b(self, k0: Index, steps: Index) -> None:
+        """Copy a block of b into its buffer, by transposes where it is contiguous along k."""
         b, s, shape, width = self.b, self.s, self.shape, self.s.vector_width
 
         def copy(step: Index, column: Index) -> None:
@@ -153,6 +158,7 @@ class Writer:
         b.each(turned, steps, 1, lambda k: b.each(0, self.columns, s.panel, partial(copy, k)))
 
     def _pack_a(self, k0: Index, steps: Index, height: int, row: Index) -> None:
+        """Copy one strip of a block of a into its buffer."""
         pitch = self.template.a_pitch(self.s)
 
         def copy(step: Index, lanes: Lanes) -> None:
@@ -191,6 +197,7 @@ class Writer:
                 self._touch(shape.k, n, k1 + step)
 
     def _strip(self, k0: Index, steps: Index, height: int, row: Index) -> None:
+        """Take `height` rows through one block, and after the last block store their outputs."""
         s = self.s
         if s.pack_a:
             self._pack_a(k0, steps, height, row)
@@ -205,11 +212,16 @@ class Writer:
         self.b.when(last, lambda: self.b.each(0, height, 1, partial(self._epilogue, row)))
 
     def _sum_position(self, row: Index, i: Index, column: Index) -> Index:
+        """Where a sum waits. With a single block, every strip uses the same rows."""
         return (i if self.template.single_block(self.s) else row + i) * self.s.tile_n + column
 
     def _register_tile(
         self, k0: Index, steps: Index, height: int, row: Index, packing: bool, column: Index
     ) -> None:
+        """The inner kernel: `height` rows by one panel of sums, held in registers over a block.
+
+        With `packing`, it also saves each vector of b that it reads, for the later strips.
+        """
         b, s, width = self.b, self.s, self.s.vector_width
         cells = [(i, v) for i in range(height) for v in range(s.register_n)]
         places = [self._sum_position(row, i, column + v * width) for i, v in cells]
@@ -258,6 +270,7 @@ class Writer:
             self._write(self.sums, place, total)
 
     def _epilogue(self, row: Index, i: Index) -> None:
+        """Compute and store the outputs of row `row + i` from its finished sums."""
         total = self.shape.total
 
         def finish(column: Index, lanes: Lanes) -> None:

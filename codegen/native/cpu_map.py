@@ -19,6 +19,8 @@ from tilefarm.codegen.targets import Target
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `map` on a CPU."""
+
     vector_width: int
     tile_m: int
     tile_n: int
@@ -27,6 +29,8 @@ class Settings:
 
 
 class CpuMap(Template[Settings]):
+    """The template `map` on a CPU: vectors along each row of a tile."""
+
     name = "map"
     settings = Settings
 

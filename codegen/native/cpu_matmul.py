@@ -22,6 +22,8 @@ SMALL_OPERAND = 16 << 10  # Bytes that stay in the first-level cache without bei
 
 
 class CpuMatmul(Template[Settings]):
+    """The template `blocked`: a contraction with register tiles, cache blocks and packing."""
+
     name = "blocked"
     settings = Settings
 
@@ -49,6 +51,7 @@ class CpuMatmul(Template[Settings]):
         return {**untiled(self.shape.batch), self.shape.m: s.tile_m, self.shape.n: s.tile_n}
 
     def block(self, s: Settings) -> int:
+        """The steps of k in a block, which are no more than k is known to have."""
         return min(s.block_k, self.shape.k.extent.static or s.block_k)
 
     def single_block(self, s: Settings) -> bool:
@@ -56,6 +59,7 @@ class CpuMatmul(Template[Settings]):
         return depth is not None and depth <= s.block_k
 
     def a_pitch(self, s: Settings) -> int:
+        """The elements from one row of packed a to the next."""
         return -(-self.block(s) // s.vector_width) * s.vector_width
 
     def buffers(self, s: Settings) -> tuple[int, int, int]:

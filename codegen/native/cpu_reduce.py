@@ -19,6 +19,8 @@ from tilefarm.codegen.targets import Target
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `reduce` on a CPU."""
+
     vector_width: int  # A multiple of the registers' width gives that many running totals.
     register_m: int  # rows of a matmul that share each weight
     register_n: int  # neighbouring rows, or vectors of them, reduced side by side
@@ -28,6 +30,8 @@ class Settings:
 
 
 class CpuReduce(Template[Settings]):
+    """The template `reduce` on a CPU: a few rows side by side, each reduced by vectors."""
+
     name = "reduce"
     settings = Settings
 

@@ -30,6 +30,7 @@ class Tile:
     columns: int
 
     def has_row(self, row: Index) -> Condition:
+        """Whether this row of the tile is inside the output."""
         m = self.shape.m
         return divides(self.rows, m) or self.origin[m] + row < self.body.extent(m)
 

@@ -44,6 +44,7 @@ def polynomial_exp(x: Expr) -> Expr:
 
 
 def hardware_exp(x: Expr) -> Expr:
+    """exp(x) by a GPU's instruction for powers of two."""
     return apply("exp2", x * math.log2(math.e))
 
 
@@ -91,7 +92,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 
 def _round(x: Expr) -> Expr:
-    """Halves go away from zero."""
+    """Round to the nearest whole number. Halves go away from zero."""
     return apply("trunc", x + apply("copysign", _f32(0.5 - 2.0**-25), x))
 
 
@@ -103,6 +104,7 @@ def _floor_division(a: Expr, b: Expr) -> Expr:
 
 
 def _inexact(op: str, a: Expr, b: Expr) -> Expr:
+    """1 if the remainder `op` of `a` and `b` is not zero, and otherwise 0."""
     return cast("extui", compare("ne", apply(op, a, b), 0), a.dtype)
 
 

@@ -20,6 +20,8 @@ from tilefarm.codegen.targets import MAX_WORKGROUP_COUNT, Target
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `map` on a GPU."""
+
     workgroup_size: int
     vector_width: int
     items: int  # vectors per thread and pass
@@ -28,10 +30,13 @@ class Settings:
 
     @property
     def tile(self) -> int:
+        """The elements that a workgroup takes in one pass."""
         return self.workgroup_size * self.vector_width * self.items
 
 
 class GpuMap(Template[Settings]):
+    """The template `map` on a GPU: all loops as one, covered by a grid-stride loop."""
+
     name = "map"
     settings = Settings
 
@@ -53,6 +58,7 @@ class GpuMap(Template[Settings]):
         return {self.flat: s.tile}
 
     def _most(self, s: Settings) -> int:
+        """The most workgroups that are launched."""
         # HIP counts a launch's threads in 32 bits.
         hip = (2**32 - 1) // s.workgroup_size
         limit = hip if self.target.kind == "hip" else MAX_WORKGROUP_COUNT

@@ -19,10 +19,14 @@ RUN = 4  # Elements per read of shared memory: 16 bytes of f32.
 
 @dataclass(frozen=True)
 class Settings(StagedSettings):
+    """A config of the template `staged`. A workgroup is `threads_n` threads wide."""
+
     threads_n: int
 
 
 class GpuMatmul(StagedTemplate[Settings]):
+    """The template `staged`: a contraction by plain multiply-adds, with no matrix instruction."""
+
     name = "staged"
     settings = Settings
 

@@ -42,7 +42,10 @@ def matrix_type(shape: Contraction, target: Target) -> str | None:
 
 @dataclass(frozen=True)
 class Settings(StagedSettings):
-    """`register_m` and `register_n` count a subgroup's tiles of 16 by 16."""
+    """A config of the template `matrix`.
+
+    `register_m` and `register_n` count a subgroup's tiles of 16 by 16.
+    """
 
     subgroups_n: int
     split_k: int = 1  # slices of each block, whose subgroups add their sums at the end
@@ -90,6 +93,7 @@ class GpuMatrix(StagedTemplate[Settings]):
         return choices
 
     def shares(self, s: Settings) -> Shares:
+        """How this config divides a workgroup's tile among its subgroups."""
         down = s.workgroup_size // self.target.subgroup_size // (s.subgroups_n * s.split_k)
         return Shares(down, s.subgroups_n, s.split_k, s.register_m, s.register_n)
 
@@ -134,7 +138,7 @@ class GpuMatrix(StagedTemplate[Settings]):
         return finishes and super().legal(s) and (not s.direct_loads or self._loads_directly(s))
 
     def _loads_directly(self, s: Settings) -> bool:
-        """A subgroup's load fills a kilobyte with no gap."""
+        """Whether direct loads can fill the blocks. Each fills a kilobyte with no gap."""
         whole = all(layout.vectors % self.target.subgroup_size == 0 for layout in self.layouts(s))
         gapless = whole and s.shared_layout != "padded"
         return self.target.has_direct_loads and gapless and self.slots(s) > 1

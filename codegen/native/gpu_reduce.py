@@ -24,6 +24,8 @@ from tilefarm.codegen.targets import Target
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `reduce` on a GPU."""
+
     workgroup_size: int
     vector_width: int
     tile_m: int
@@ -34,10 +36,13 @@ class Settings:
 
     @property
     def team(self) -> int:
+        """How many threads share one reduction."""
         return self.lanes * self.subgroups
 
 
 class GpuReduce(Template[Settings]):
+    """The template `reduce` on a GPU. It serves every dispatch that has a reduction."""
+
     name = "reduce"
     settings = Settings
 

@@ -23,6 +23,8 @@ from tilefarm.codegen.targets import Target
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `transpose`."""
+
     workgroup_size: int
     tile_m: int
     tile_n: int
@@ -30,6 +32,8 @@ class Settings:
 
 
 class GpuTranspose(Template[Settings]):
+    """The template `transpose`: a tile is read down its columns, and written along its rows."""
+
     name = "transpose"
     settings = Settings
 
@@ -84,6 +88,8 @@ class GpuTranspose(Template[Settings]):
             body.at(at(row, column), None, known).store_all()
 
         def cover(visit: Callable[[Index, Index], None], rows_first: bool) -> None:
+            """Visit each cell of the tile that is inside the loops, with one thread to a cell."""
+
             def once(first: Index, nothing: Values) -> Values:
                 cell = first + b.thread()
                 row, column = cell // s.tile_n, cell % s.tile_n

@@ -38,6 +38,8 @@ _SHARES = {"tma": (40, 232), "async": (72, 216)}
 
 @dataclass(frozen=True)
 class Settings:
+    """A config of the template `wgmma`."""
+
     workgroup_size: int
     roles: str  # uniform: no producer. Otherwise consumers share each tile, or take turns.
     copy: str
@@ -52,10 +54,12 @@ class Settings:
 
     @property
     def producers(self) -> int:
+        """How many warpgroups only copy."""
         return 0 if self.roles == "uniform" else 1
 
     @property
     def consumers(self) -> int:
+        """How many warpgroups multiply."""
         return self.workgroup_size // WARPGROUP - self.producers
 
     @property
@@ -74,15 +78,19 @@ class Settings:
 
     @property
     def cluster(self) -> int:
+        """How many workgroups make a cluster."""
         return max(self.sharers)
 
     @property
     def shares_registers(self) -> bool:
+        """Whether the producer hands registers to the consumers, by `setmaxnreg`."""
         return self.producers == 1 and self.consumers == 2
 
 
 class GpuWgmma(Template[Settings]):
-    """The template `wgmma`. `of` makes one, where it applies."""
+    """The template `wgmma`: TMA or `cp.async` copies, and optionally warp-specialised, persistent
+    and clustered workgroups.
+    """
 
     name = "wgmma"
     settings = Settings
@@ -142,6 +150,7 @@ class GpuWgmma(Template[Settings]):
         return expr.apply("minsi", groups, s.workgroups) if s.workgroups else groups
 
     def panels(self, s: Settings) -> list[Panels]:
+        """How a block of each operand lies in shared memory."""
         sides = zip(self.operands, (s.block_m, s.block_n), s.sharers, strict=True)
         return [Panels(source, tile, s.block_k, s.swizzle, n) for source, tile, n in sides]
 
@@ -275,6 +284,7 @@ class _Workgroup:
         b.fence_async()
 
     def turn_barrier(self, turn: Index) -> Value:
+        """With ping-pong, the barrier at which a consumer waits for its turn to multiply."""
         return self.b.offset(self.turn_barriers, I64, turn)
 
     def each_tile(
@@ -302,9 +312,12 @@ class _Workgroup:
         b.each(first, ceil_div(total - mine, clusters), every, tile)
 
     def fill(self, origin: Mapping[Expr, Index], block: Index, at: Cursor) -> None:
+        """Start copying one block of k, of the tile at `origin`, into the stage `at`."""
         self.copier.fill(at, {**origin, self.shape.k: block * self.s.block_k})
 
     def fill_first(self, nth: Index, origin: Mapping[Expr, Index], count: Index) -> None:
+        """Start copying the first `count` blocks of this workgroup's `nth` tile."""
+
         def block(number: Index, at: Values) -> Values:
             self.fill(origin, number, Cursor(*at))
             return self.ring.following(Cursor(*at)).values
@@ -312,6 +325,7 @@ class _Workgroup:
         self.b.fold(0, count, 1, block, self.ring.cursor(nth * self.blocks).values)
 
     def produce(self) -> None:
+        """The producer's work: copy every block of every tile, as stages come free."""
         b, s = self.b, self.s
         if s.shares_registers:
             b.resize_registers(_SHARES[s.copy][0])
@@ -322,6 +336,7 @@ class _Workgroup:
             b.await_copies(0)
 
     def consume(self) -> None:
+        """A consumer's work: its share of each tile, or with ping-pong every other tile."""
         s = self.s
         if s.shares_registers:
             self.b.resize_registers(_SHARES[s.copy][1])
@@ -333,6 +348,7 @@ class _Workgroup:
     def consume_tile(
         self, warp: Index, top: Index, nth: Index, origin: Mapping[Expr, Index]
     ) -> None:
+        """Multiply all blocks of one tile for the rows from `top`, and store the outputs."""
         b, s, ring, shape = self.b, self.s, self.ring, self.shape
         fills, lead = self.warp < self.copier.threads // WARP, s.stages - 1
         if not s.producers:

@@ -21,12 +21,12 @@ def _builder(target: Target, symbol: str, threads: int, groups: int) -> Builder:
 
 
 def empty(target: Target) -> Kernel:
-    """One subgroup takes one pointer, and returns."""
+    """A kernel that takes one pointer and returns at once, in one subgroup."""
     return _builder(target, EMPTY, target.subgroup_size, 1).compile()
 
 
 def flush(target: Target, size: int) -> Kernel:
-    """Reads `size` bytes of zeros. It writes none, so it leaves no line to be written back."""
+    """A kernel that reads `size` bytes of zeros. It leaves no line to be written back."""
     b = _builder(target, FLUSH, _THREADS, size // FLUSH_STEP_BYTES)
     kind, first = shaped(I32, _WORDS), b.group() * (_THREADS * _LOADS) + b.thread()
     places = [b.offset(b.bindings[0], kind, first + i * _THREADS) for i in range(_LOADS)]

@@ -42,6 +42,7 @@ class Layout:
 
     @property
     def chunk(self) -> int:
+        """The elements in 16 bytes."""
         return CHUNK_BYTES // bytes_of(self.element)
 
     @property
@@ -56,6 +57,7 @@ class Layout:
 
     @property
     def inner(self) -> Expr:
+        """The loop along which the operand is contiguous in global memory."""
         return self.k if contiguous(self.source, self.k) else self.outer
 
     @property
@@ -65,6 +67,7 @@ class Layout:
 
     @property
     def line(self) -> int:
+        """The elements in one line of the block in shared memory."""
         return self.block if self.k_inner else self.tile
 
     @property
@@ -73,11 +76,12 @@ class Layout:
 
     @property
     def pitch(self) -> int:
+        """The elements from the start of one line to the start of the next."""
         return self.line + self.chunk if self.arrangement == "padded" else self.line
 
     @property
     def size(self) -> int:
-        """Bytes, in whole chunks."""
+        """The block's bytes, rounded up to whole chunks."""
         return -(-self.lines * self.pitch // self.chunk) * CHUNK_BYTES
 
     @property
@@ -91,6 +95,7 @@ class Layout:
 
     @property
     def vectors(self) -> int:
+        """How many copies bring one block."""
         return self.tile * self.block // self.vector
 
     @property

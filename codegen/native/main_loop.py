@@ -34,7 +34,10 @@ class Product:
 def through_registers(
     b: GpuBuilder, stages: Sequence[Stage], ahead: bool, multiply: Multiply, zeros: Values
 ) -> Values:
-    """One block is in shared memory. With `ahead`, the next is on its way into registers."""
+    """The main loop for copies that pass through registers. It returns the sums.
+
+    One block is in shared memory. With `ahead`, the next is on its way into registers.
+    """
     count, size = len(zeros), stages[0].layout.block
     depth = stages[0].body.extent(stages[0].layout.k)
 
@@ -69,7 +72,10 @@ class AsyncLoop:
         self.depth = stages[0].body.extent(self.k)
 
     def run(self, multiply: Multiply, zeros: Values) -> Values:
-        """Afterwards no copy is under way, but other threads may still read shared memory."""
+        """Emit the loop, and return the sums.
+
+        Afterwards no copy is under way, but other threads may still read shared memory.
+        """
         b, count, lead = self.b, len(zeros), self.slots * self.size
         product = multiply
         if not isinstance(product, Product):
@@ -114,7 +120,10 @@ class AsyncLoop:
             stage.start_copy(k0, whole)
 
     def _commit(self) -> None:
-        """An empty group counts too, so that the count of newer groups is always the same."""
+        """On NVIDIA, close a group of copies.
+
+        An empty group counts too, so that the count of newer groups is always the same.
+        """
         if isinstance(self.b, NvptxBuilder):
             self.b.commit_copies()
 

@@ -12,8 +12,11 @@ FILLING_TILES = 96  # With fewer, much of a large card stays idle.
 
 
 class Form(NamedTuple):
-    """Subgroups down, across and along k; each one's tiles down and across; the block's depth; and
-    the stages, where copies bypass the registers."""
+    """The shape of a guess, whatever the chip.
+
+    It counts the subgroups down, across and along k; each one's tiles down and across; the block's
+    depth; and the stages, where copies bypass the registers.
+    """
 
     down: int
     across: int
@@ -24,6 +27,7 @@ class Form(NamedTuple):
     stages: int
 
     def tiles(self, m: int, n: int) -> int:
+        """How many workgroups cover an output of `m` by `n`."""
         return -(-m // (self.down * self.tall * TILE)) * -(-n // (self.across * self.wide * TILE))
 
 
@@ -37,6 +41,7 @@ def guesses(target: Target, batch: int, m: int, n: int, k: int) -> Iterator[Iter
 
 
 def _forms(target: Target, batch: int, m: int, n: int, k: int) -> list[Form]:
+    """The shapes that are worth trying at this size, the most likely first."""
     smallest = Form(1, 2, 1, 1, 1, 16, 2)
     if m <= 2 * TILE:
         # Narrow tiles fill the card. Deep blocks keep enough loads under way, and are split
@@ -62,6 +67,7 @@ def _forms(target: Target, batch: int, m: int, n: int, k: int) -> list[Form]:
 
 
 def _variants(target: Target, form: Form, m: int) -> Iterator[Guess]:
+    """One shape as configs, from the deepest pipeline of copies to the plainest."""
     threads = form.down * form.across * form.slices * target.subgroup_size
     usual = {"workgroup_size": threads, "subgroups_n": form.across, "split_k": form.slices}
     usual |= {"register_m": form.tall, "register_n": form.wide, "block_k": form.block}

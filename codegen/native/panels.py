@@ -38,7 +38,10 @@ class Operand:
 
 
 def strided(dispatch: Dispatch, load: Expr, outer: Expr, k: Expr) -> Operand | None:
-    """None if the operand is computed or gathered, or if some line of it may be misaligned."""
+    """Read an operand as a strided tensor.
+
+    That is None if the operand is computed or gathered, or if some line of it may be misaligned.
+    """
     if load.op != "load" or load.args[0].reads or not {outer, k} <= load.loops:
         return None
     index, zeros = load.args[0], dict.fromkeys(load.loops, expr.const(0))
@@ -93,6 +96,7 @@ class Panels:
 
     @property
     def width(self) -> int:
+        """The elements in one line of a panel."""
         return self.line_bytes // ELEMENT_BYTES
 
     @property
@@ -101,6 +105,7 @@ class Panels:
 
     @property
     def count(self) -> int:
+        """How many panels make a block."""
         return -(-(self.block if self.source.k_inner else self.tile) // self.width)
 
     @property
@@ -135,6 +140,7 @@ class Panels:
         return [b.code.add(first, first.type(move)) for move in moves]
 
     def tensor_map(self, body: Body) -> TensorMap:
+        """What TMA must know of the operand. Its box is one sharer's part of one panel."""
         source, point = self.source, body.at({})
         assert source.start
         return TensorMap(

@@ -24,6 +24,8 @@ _FREE = {"const", "load", "extf", "truncf", "bitcast", "select"}
 
 @dataclass(frozen=True)
 class Demand:
+    """The least work that one launch of a dispatch must do, for the roofline."""
+
     bytes: int  # read and written, each once
     flops: int  # A function such as exp counts as one.
     unit: str  # `matrix` or `vector`: the arithmetic that limits it
@@ -31,7 +33,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Probe:
-    """The best of the probes for one `limit` gives it, as `amount` per second."""
+    """A kernel that does `amount` of one kind of work. The fastest for a `limit` measures it."""
 
     limit: str  # `copy`, `cached` and `fill` count bytes; `vector` and `matrix`, operations.
     kernel: Kernel
@@ -39,6 +41,8 @@ class Probe:
 
 
 def demand(dispatch: Dispatch, launch: Launch, target: Target) -> Demand:
+    """Count the bytes that a launch must move, and the operations that it must do."""
+
     def points(loops: frozenset[Expr]) -> int:
         return math.prod(launch.value(loop.extent) for loop in loops)
 
@@ -72,6 +76,7 @@ def memory(target: Target) -> Dispatch:
 
 
 def probes(target: Target) -> list[Probe]:
+    """Compile the kernels that measure each of a target's limits."""
     found = [probe for limit in ("copy", "cached", "fill") for probe in _streams(target, limit)]
     found.append(_arithmetic(target, "vector"))
     has_matrices = target.is_gpu and matrix.unit_for(target.chip)
@@ -79,6 +84,7 @@ def probes(target: Target) -> list[Probe]:
 
 
 def _streams(target: Target, limit: str) -> list[Probe]:
+    """The probes of one limit of memory: the first two guesses of `map`, on a copy or a fill."""
     buffers = memory(target).buffers
     i = expr.loop(0, buffers[0].length)
     if limit == "fill":  # Both buffers, since one is no larger than the largest cache.
@@ -97,7 +103,7 @@ def _streams(target: Target, limit: str) -> list[Probe]:
 
 
 def _arithmetic(target: Target, limit: str) -> Probe:
-    """Independent chains of multiply-adds, on values that stay in registers."""
+    """The probe of one limit of arithmetic: independent chains of multiply-adds in registers."""
     threads, groups = (256, 4096) if target.is_gpu else (1, 64)
     subgroup = target.subgroup_size if target.is_gpu else None
     geometry = Geometry((threads, 1, 1), subgroup, (const(groups), const(1), const(1)))

@@ -28,6 +28,8 @@ SPARE_REGISTERS = 32  # for addresses and counters
 
 @dataclass(frozen=True)
 class StagedSettings:
+    """The parameters that the templates `staged` and `matrix` share."""
+
     workgroup_size: int
     register_m: int
     register_n: int
@@ -42,6 +44,11 @@ Settings = TypeVar("Settings", bound=StagedSettings)
 
 
 class StagedTemplate(Template[Settings]):
+    """A contraction whose operands pass through shared memory, a block of k at a time.
+
+    It owns the copies and the main loop. A subclass says how one block is multiplied.
+    """
+
     bits = False  # See `Layout`.
     fewest_rows = 1  # that a tile can have
 
@@ -58,7 +65,7 @@ class StagedTemplate(Template[Settings]):
 
     @abstractmethod
     def working_registers(self, s: Settings) -> int:
-        """What a thread's sums and operands take."""
+        """The registers that a thread's sums and operands take."""
 
     def staging_parameters(self) -> Choices:
         return {
@@ -74,6 +81,7 @@ class StagedTemplate(Template[Settings]):
         return {**untiled(self.shape.batch), self.shape.m: rows, self.shape.n: columns}
 
     def layouts(self, s: Settings) -> list[Layout]:
+        """How a block of each operand lies in shared memory."""
         rest = (s.block_k, s.vector_width, s.shared_layout, self.bits)
         sides = zip(self.operands, (self.shape.m, self.shape.n), self.tile(s), strict=True)
         return [Layout(operand, outer, self.shape.k, tile, *rest) for operand, outer, tile in sides]
@@ -118,6 +126,7 @@ class StagedTemplate(Template[Settings]):
         )
 
     def stage(self, b: GpuBuilder, s: Settings) -> tuple[Stage, Stage]:
+        """Begin the kernel: find this workgroup's tile, and give each operand shared memory."""
         body = Body(b, self.dispatch)
         origin = grouped_origins(body, self.tiles(s), s.group_m, self.tile_number(body, s))
         left, right = (Stage(body, layout, origin, self.slots(s)) for layout in self.layouts(s))

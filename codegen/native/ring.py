@@ -17,6 +17,7 @@ LEASES = 4096
 
 
 def aligned_size(operand: Panels) -> int:
+    """The bytes of one block, rounded up so that the next starts where the swizzle does."""
     return -(-operand.size // SWIZZLE_ALIGNMENT) * SWIZZLE_ALIGNMENT
 
 
@@ -51,6 +52,7 @@ class Ring:
         return Cursor(self.b.word(blocks % self.stages), self.b.word(blocks // self.stages % 2))
 
     def following(self, at: Cursor) -> Cursor:
+        """The cursor of the next block."""
         code, word = self.b.code, self.b.word
         stage = code.add(at.stage, word(1))
         wraps = code.icmp_unsigned("==", stage, word(self.stages))
@@ -65,24 +67,28 @@ class Ring:
         )
 
     def blocks(self, stage: Value) -> list[Value]:
+        """The address of each operand's block in one stage."""
         return [
             self.b.offset(memory, I8, self.b.index(stage) * aligned_size(operand))
             for memory, operand in zip(self._memory, self.operands, strict=True)
         ]
 
     def full(self, stage: Value) -> Value:
+        """The barrier whose phase ends when the stage's copies have landed."""
         return self.b.offset(self._barriers, I64, self.b.index(stage))
 
     def free(self, stage: Value) -> Value:
+        """The barrier whose phase ends when every reader is done with the stage."""
         return self.b.offset(self._barriers, I64, self.b.index(stage) + self.stages)
 
     def init(self, fillers: int, reading_warps: int) -> None:
+        """Set up the barriers, given how many threads fill a stage and how many warps read it."""
         for stage in map(self.b.word, range(self.stages)):
             self.b.init_barrier(self.full(stage), fillers)
             self.b.init_barrier(self.free(stage), reading_warps * self.cluster)
 
     def await_free(self, at: Cursor) -> None:
-        """In the first lap, every stage is free."""
+        """Wait until the stage may be filled. In the first lap, every stage is free."""
         self.b.await_phase(self.free(at.stage), self.b.code.xor(at.parity, self.b.word(1)))
 
     def release(self, stage: Value, only: Condition = True) -> None:
@@ -102,6 +108,7 @@ class ChunkCopier:
         """Nothing needs preparing, which is why this way starts sooner."""
 
     def fill(self, at: Cursor, origin: Mapping[Expr, Index]) -> None:
+        """Wait until the stage is free, and start copying the blocks at `origin` into it."""
         ring, b = self.ring, self.ring.b
         ring.await_free(at)
         for operand, block in zip(ring.operands, ring.blocks(at.stage), strict=True):
@@ -135,6 +142,7 @@ class TensorCopier:
         self._lease = b.index(lease)
 
     def fill(self, at: Cursor, origin: Mapping[Expr, Index]) -> None:
+        """Wait until the stage is free, and start copying the blocks at `origin` into it."""
         ring, b = self.ring, self.b
 
         def copy() -> None:
@@ -162,9 +170,11 @@ class TensorCopier:
         return self.b.offset(self._maps, I8, number * MAP_BYTES)
 
     def _flag(self, lease: Index) -> Value:
+        """The address of the word that is 1 while a lease is taken."""
         return self.b.offset(self._taken, I32, lease)
 
     def _publish(self) -> Values:
+        """Draft the tensor maps in shared memory, copy them into a new lease, and return it."""
         b, ring, lane = self.b, self.ring, self.b.thread()
         drafts = [b.offset(ring.drafts, I8, i * MAP_BYTES) for i in range(len(ring.operands))]
 

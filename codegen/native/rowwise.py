@@ -20,6 +20,8 @@ from tilefarm.codegen.native.tiling import lanes_at
 
 @dataclass
 class Row:
+    """One point of the loops around the reductions, and the totals that are known of it so far."""
+
     indices: Mapping[Expr, Index]
     real: Condition = True  # False for a copy of the last row, in a ragged tile.
     known: dict[Expr, Value] = field(default_factory=dict)
@@ -46,6 +48,7 @@ class Kept:
 
 
 def keepable(dispatch: Dispatch, shape: Rows) -> Kept | None:
+    """The term that is worth saving between two passes over a row, if there is one."""
     column = shape.column
     if column is None or shape.across or not column.extent.static:
         return None
@@ -60,6 +63,11 @@ def keepable(dispatch: Dispatch, shape: Rows) -> Kept | None:
 
 @dataclass
 class RowWriter:
+    """Emits the reductions and the outputs of some rows, as thread `member` of `members`.
+
+    `combine` turns each member's partial results into the team's totals.
+    """
+
     body: Body
     shape: Rows
     width: int
@@ -72,7 +80,10 @@ class RowWriter:
     pitch: int = 0
 
     def write(self, rows: Sequence[Row]) -> None:
-        """With `shape.across`, each row stands for a vector of rows along `n`."""
+        """Emit all work on these rows.
+
+        With `shape.across`, each row stands for a vector of rows along `n`.
+        """
         dispatch, b, column = self.body.dispatch, self.body.b, self.shape.column
         for reduction in dispatch.reductions:
             self._reduce(reduction, rows)
@@ -133,6 +144,7 @@ class RowWriter:
         return self.body.b.offset(self.memory, element, step + number * self.pitch)
 
     def _reduce(self, reduction: Expr, rows: Sequence[Row]) -> None:
+        """Emit one reduction for all the rows at once, and note each total in its row's `known`."""
         b, op, (loop, term) = self.body.b, str(reduction.attr), reduction.args
 
         def add(step: Index, lanes: Lanes, totals: Values) -> Values:
@@ -154,6 +166,8 @@ class RowWriter:
             row.known[reduction] = scalar.rounded(b, total, reduction.dtype)
 
     def _columns(self, column: Expr, number: int, row: Row) -> None:
+        """Store a row's outputs along `column`, once its reductions are known."""
+
         def finish(step: Index, lanes: Lanes, nothing: Values) -> Values:
             known = {}
             if self.kept:

@@ -69,14 +69,17 @@ _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">
 
 
 def register_type(dtype: str) -> Type:
+    """The LLVM type in which a value is computed. That is f32 for every float."""
     return _INTEGERS.get(dtype, F32)
 
 
 def memory_type(dtype: str) -> Type:
+    """The LLVM type in which a value is stored."""
     return {"i1": I8, "f16": F16, "bf16": I16}.get(dtype) or register_type(dtype)
 
 
 def from_memory(b: Builder, value: Value, dtype: str) -> Value:
+    """Convert a value from its `memory_type` to its `register_type`."""
     width = width_of(value)
     kind = shaped(register_type(dtype), width)
     if dtype == "bf16":
@@ -86,6 +89,7 @@ def from_memory(b: Builder, value: Value, dtype: str) -> Value:
 
 
 def to_memory(b: Builder, value: Value, dtype: str) -> Value:
+    """Convert a value to its `memory_type`. A float is rounded to the nearest, ties to even."""
     code, width = b.code, width_of(value)
     kind = shaped(memory_type(dtype), width)
     if dtype != "bf16":
@@ -99,6 +103,7 @@ def to_memory(b: Builder, value: Value, dtype: str) -> Value:
 
 
 def rounded(b: Builder, value: Value, dtype: str) -> Value:
+    """A value in registers, rounded as if it had been stored as `dtype` and loaded again."""
     narrow = dtype in ("f16", "bf16")
     return from_memory(b, to_memory(b, value, dtype), dtype) if narrow else value
 
@@ -119,6 +124,7 @@ def operate(b: Builder, op: str, *args: Value) -> Value:
 
 
 def convert(b: Builder, op: str, value: Value, source: str, dtype: str) -> Value:
+    """Emit the cast `op` of a value from the type `source` to `dtype`."""
     width = width_of(value)
     if op == "bitcast":
         bits = b.code.bitcast(to_memory(b, value, source), shaped(memory_type(dtype), width))
@@ -141,6 +147,7 @@ def compare(b: Builder, op: str, predicate: str, left: Value, right: Value) -> V
 
 
 def identity(op: str, dtype: str, width: int) -> Value:
+    """`starting_value` as a constant, in every lane."""
     return literal(register_type(dtype), starting_value(op, dtype), width)
 
 

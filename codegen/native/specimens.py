@@ -33,6 +33,7 @@ def _dispatch(
 
 
 def dispatches() -> list[Dispatch]:
+    """An elementwise op, a transpose, a reduction along rows, and a matmul in f16."""
     m, n, k = (expr.loop(i, const(size)) for i, size in enumerate((ROWS, COLUMNS, DEPTH)))
     plane = (ROWS * COLUMNS, "f32")
 
@@ -56,12 +57,13 @@ def dispatches() -> list[Dispatch]:
 
 
 def first_config(dispatch: Dispatch, target: Target, template: str) -> Config | None:
+    """A template's first guess, or any config that fits if it has no guess."""
     space = native.space(dispatch, target, Launch(), {"template": [template]})
     return next(itertools.chain(space.starts(), space.shuffled(random.Random(0))), None)
 
 
 def specimens(target: Target) -> dict[str, Specimen]:
-    """By template: the first of the dispatches that it can serve."""
+    """For each of the target's templates, the first of the dispatches that it can serve."""
     found: dict[str, Specimen] = {}
     for dispatch in dispatches():
         for name in (template.name for template in native.templates(dispatch, target)):

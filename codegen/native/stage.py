@@ -44,7 +44,10 @@ class Cell:
 
 
 class Stage:
-    """Shared memory for `slots` blocks. `slot` is the one that stores and reads now go to."""
+    """Copies blocks of one operand into shared memory, and says where their elements lie.
+
+    It has room for `slots` blocks. `slot` is the one that stores and reads now go to.
+    """
 
     def __init__(
         self, body: Body, layout: Layout, origin: Mapping[Expr, Index], slots: int = 1

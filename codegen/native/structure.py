@@ -39,6 +39,7 @@ class Contraction:
 
 
 def contraction(dispatch: Dispatch) -> Contraction | None:
+    """The dispatch as a matmul, a convolution or the like; or None if it is not one."""
     if len(dispatch.reductions) != 1:
         return None
     total, n = dispatch.reductions[0], dispatch.loops[-1]
@@ -55,7 +56,9 @@ def contraction(dispatch: Dispatch) -> Contraction | None:
 
 @dataclass(frozen=True)
 class Rows:
-    """Each point of `outer`, `m` and `n` has its own reductions. `column` shares them.
+    """A dispatch with reductions, seen as rows.
+
+    Each point of `outer`, `m` and `n` has its own reductions. `column` shares them.
 
     Memory is contiguous along `n` if `across`, and otherwise, at best, along the reductions.
     """
@@ -72,6 +75,7 @@ class Rows:
 
 
 def rows(dispatch: Dispatch) -> Rows:
+    """Sort the loops of a dispatch that has reductions by the parts that they play."""
     used = frozenset().union(*(reduction.loops for reduction in dispatch.reductions))
     column = next((each for each in reversed(dispatch.loops) if each not in used), None)
     *outer, m, n = [SECOND_UNIT, UNIT, *(each for each in dispatch.loops if each != column)]
@@ -95,6 +99,7 @@ class Plane:
 
 
 def plane(dispatch: Dispatch) -> Plane:
+    """Sort the loops of an elementwise dispatch, and find the loads that it transposes."""
     *others, n = [UNIT, *dispatch.loops]
     strided = [x for x in dispatch.loads if indexing.stride(x.args[0], n) not in (0, 1)]
     strided = [load for load in strided if not load.args[0].reads]

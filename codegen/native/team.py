@@ -21,6 +21,7 @@ _IN_REGISTERS = ("shuffle", "dpp")
 
 
 def strategies(target: Target) -> tuple[str, ...]:
+    """The ways in which a team can combine its parts on this target."""
     return ("shuffle", "tree", "serial", *["dpp"] * (target.kind == "hip"))
 
 
@@ -76,6 +77,7 @@ class Team:
         return [scalar.operate(self.b, op, x, y) for x, y in zip(left, right, strict=True)]
 
     def _shuffle(self, op: str, parts: Values) -> Values:
+        """Combine by shuffles within each subgroup, then through shared memory between them."""
         b, dpp = self.b, self.strategy == "dpp"
         for level in range(self.lanes.bit_length() - 1):
             parts = self._merge(op, parts, [b.swap(p, self.spacing << level, dpp) for p in parts])
@@ -87,11 +89,15 @@ class Team:
         return self._sum(op, board, board.get(0))
 
     def _fold_in(self, op: str, board: "_Board", half: int) -> None:
+        """One level of the tree: add the row that is `half` further on to this member's."""
         mine, theirs = board.get(self.member), board.get(self.member + half)
         board.put(self.member, self._merge(op, mine, theirs))
 
     def _sum(self, op: str, board: "_Board", first: Values) -> Values:
-        """A loop, unless the parts are few: LLVM would load every row at once, and spill."""
+        """Add all but the first row of the board to `first`.
+
+        This is a loop, unless the parts are few: LLVM would load every row at once, and spill.
+        """
 
         def add(row: Index, totals: Values) -> Values:
             return self._merge(op, totals, board.get(row))

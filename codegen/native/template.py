@@ -35,6 +35,7 @@ def is_power_of_two(number: int) -> bool:
 
 
 def powers(low: int, high: int) -> tuple[int, ...]:
+    """The powers of two from `low` to `high`, both included."""
     return tuple(1 << i for i in range(high.bit_length()) if 1 << i >= low)
 
 
@@ -66,11 +67,17 @@ class Template(Family, Generic[Settings]):
 
     @abstractmethod
     def legal(self, s: Settings) -> bool:
-        """See `Family.fits`. The workgroup's size is checked elsewhere."""
+        """Whether the kernel is correct and within the chip's limits, at every size.
+
+        `fits` calls this, once it has checked the workgroup's size.
+        """
 
     @abstractmethod
     def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
-        """See `Family.promising`. `extent` gives a loop's length at the size being tuned."""
+        """Whether a legal config does not plainly waste the device.
+
+        `extent` gives a loop's length at the size being tuned.
+        """
 
     @abstractmethod
     def tiles(self, s: Settings) -> Tiles:
@@ -81,6 +88,7 @@ class Template(Family, Generic[Settings]):
         """Write the kernel with `b`, the target's builder."""
 
     def read(self, config: Config) -> Settings:
+        """A config as the template's `settings`, without the parameters of the back end."""
         others = {"template", *self._tunables}
         return self.settings(**{k: v for k, v in config.items() if k not in others})
 
@@ -102,7 +110,10 @@ class Template(Family, Generic[Settings]):
         return groups >= self.fewest_workgroups(launch)
 
     def fewest_workgroups(self, launch: Launch) -> int:
-        """CPU kernels are timed on one thread, but must leave work for the others."""
+        """The fewest workgroups that a promising CPU config has.
+
+        CPU kernels are timed on one thread, but must leave work for the others.
+        """
         wanted = min(max(4, self.target.cores), _work(self.dispatch, launch) // SMALLEST_SHARE)
         return min(wanted, math.prod(_extent(launch, loop) for loop in self.dispatch.loops) // 256)
 
@@ -118,9 +129,12 @@ class Template(Family, Generic[Settings]):
         }
 
     def count(self, s: Settings) -> Expr:
+        """How many workgroups are launched: unless a template says otherwise, one for each tile."""
         return expr.product(expr.ceil_div(each.extent, t) for each, t in self.tiles(s).items())
 
     def geometry(self, s: Settings) -> Geometry:
+        """The launch, with its count in terms of the workload, as IREE needs it."""
+
         def from_workload(node: Expr) -> Expr:
             return Expr("workload", "i64", attr=node.attr) if node.op == "workload" else node
 

@@ -15,6 +15,7 @@ Tiles = Mapping[Expr, int]
 
 
 def untiled(loops: Iterable[Expr]) -> dict[Expr, int]:
+    """Tiles of one step, so that each step of these loops has its own workgroups."""
     return dict.fromkeys(loops, 1)
 
 

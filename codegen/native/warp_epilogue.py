@@ -19,6 +19,8 @@ ROWS = 16
 
 
 class WarpEpilogue:
+    """Turns the sums of `wgmma` from their places in the lanes into rows, to store by vectors."""
+
     def __init__(self, dispatch: Dispatch, shape: Contraction) -> None:
         users = [node for node in dispatch.body if shape.total in node.args]
         stored = any(store.value == shape.total for store in dispatch.stores)

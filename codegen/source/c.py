@@ -40,6 +40,7 @@ __attribute__((visibility("default"))) void {entry}(void **tilefarm_words, long 
 
 
 def _command(recipe: Recipe) -> list[str]:
+    """The compiler to run: the sweep's, or that of $CC or $CXX, or else the system's."""
     variable, usual = ("CXX", "c++") if recipe.language == "c++" else ("CC", "cc")
     command = shlex.split(recipe.compiler or os.environ.get(variable, "")) or [usual]
     if not shutil.which(command[0]):
@@ -62,12 +63,14 @@ def version(recipe: Recipe) -> str:
 
 
 def _argument(position: int, parameter: Parameter) -> str:
+    """The C expression that takes one of the kernel's arguments from the array of words."""
     if parameter.pointer:
         return f"TILEFARM_POINTER(tilefarm_words[{position}])"
     return f"*({_SCALARS[parameter.dtype]} *)&tilefarm_words[{position}]"
 
 
 def build(unit: Unit) -> Kernel:
+    """Compile the kernel, with a caller that repeats it, into a shared library."""
     recipe, options = unit.recipe, [*DEFAULT_OPTIONS, *unit.options]
     if llvm.get_host_cpu_name() != unit.target.chip:  # This node only compiles for that CPU.
         flag = "-mcpu" if unit.target.triple.startswith("aarch64") else "-march"

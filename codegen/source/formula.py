@@ -83,6 +83,8 @@ _HINTS = {
 
 
 def _arithmetic(function: Callable[..., Any], *operands: _Step) -> _Step:
+    """A step that applies `function` to numbers only, and refuses a result that is too large."""
+
     def step(names: Names) -> Any:
         values = [operand(names) for operand in operands]
         for value in values:
@@ -120,6 +122,8 @@ def _comparison(node: ast.Compare, operand: Callable[[ast.expr], _Step]) -> _Ste
 
 
 def _logic(operands: list[_Step], stop_at: bool) -> _Step:
+    """A step for `and` or `or`. It gives the first value whose truth is `stop_at`, or the last."""
+
     def step(names: Names) -> Any:
         for operand in operands:
             if bool(value := operand(names)) is stop_at:
@@ -130,6 +134,7 @@ def _logic(operands: list[_Step], stop_at: bool) -> _Step:
 
 
 def _translate(node: ast.expr, used: set[str], depth: int = 0) -> _Step:
+    """Turn allowed syntax into a function of the names' values. The names are added to `used`."""
     if depth > MAX_DEPTH:
         raise RecursionError
     inner = functools.partial(_translate, used=used, depth=depth + 1)
@@ -164,6 +169,11 @@ def _translate(node: ast.expr, used: set[str], depth: int = 0) -> _Step:
 
 @dataclass(frozen=True)
 class Formula:
+    """A parsed expression. Call it with a value for each of its `names`.
+
+    It raises Undefined where it has no value, and InputError for any other fault.
+    """
+
     text: str
     names: frozenset[str]
     _step: _Step
@@ -186,13 +196,14 @@ class Formula:
         return int(value)
 
     def _at(self, names: Names) -> str:
+        """The expression and the values of its names, for a message."""
         values = ", ".join(f"{name}={names[name]}" for name in sorted(self.names))
         return f"`{self.text}`" + (f" with {values}" if values else "")
 
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Formula:
-    """Raises InputError."""
+    """Parse an expression. Raises InputError for any syntax that is not on the list."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"an expression may have at most {MAX_CHARACTERS} characters")
     text, used = text.strip().replace("\n", " "), set[str]()
@@ -217,8 +228,10 @@ def spelling(value: object) -> str:
 
 
 def fill(template: str, names: Names) -> str:
+    """The text, with each `${...}` replaced by its value."""
     return _SLOT.sub(lambda slot: spelling(parse(slot[1])(names)), template)
 
 
 def without_slots(template: str) -> str:
+    """The text with 0 for each `${...}`, so that it can be read before any config is chosen."""
     return _SLOT.sub("0", template)

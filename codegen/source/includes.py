@@ -14,6 +14,7 @@ _INCLUDE = re.compile(rb'^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include[ \t]*(["<])([^">
 
 
 def read(path: Path, room: int = MAX_BYTES) -> bytes:
+    """A file's bytes. Raises InputError if it cannot be read, or has more than `room` of them."""
     try:
         with path.open("rb") as file:
             data = file.read(room + 1)

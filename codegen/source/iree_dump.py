@@ -21,6 +21,8 @@ _LAYOUT = r"layout\((<.*?>|#\w+)\) (?:ordinal|binding)\("
 
 @dataclass(frozen=True)
 class Dump:
+    """What a dump says of its kernel: its launch, its arguments and its buffers."""
+
     name: str
     geometry: Geometry
     workloads: int
@@ -42,16 +44,19 @@ def version(recipe: Recipe) -> str:
 
 
 def ordinals(dimension: Expr) -> list[int]:
+    """The positions of the launch's constants that a dimension is made from."""
     return sorted(node.number for node in nodes(dimension) if node.op == "constant")
 
 
 def _layout(text: str) -> str:
+    """The pipeline layout that the body's bindings name."""
     found = re.search(_LAYOUT, text)
     spelt = found[1] if found else "<bindings = []>"
     return spelt if spelt.startswith("#") else f"#hal.pipeline.layout{spelt}"
 
 
 def describe(text: str, path: str) -> Dump:
+    """Read a dump. Raises InputError, with the line where MLIR gives one."""
     tools.tool("iree-compile")
     from iree.compiler import ir
 
@@ -104,7 +109,10 @@ def follows_size(text: str) -> bool:
 
 
 def build(unit: Unit) -> Kernel:
-    """Under `no_pipeline`, IREE takes the size from `translation_info`, and not from the entry."""
+    """Have IREE compile the body for this config's launch.
+
+    Under `no_pipeline`, IREE takes the size from `translation_info`, and not from the entry.
+    """
     from tilefarm.codegen.iree import scalars
 
     module = scalars.parse(unit.text)
@@ -130,6 +138,7 @@ def _target(flags: Sequence[str]) -> str:
 
 
 def _executable(shell: Shell, unit: Unit, module: str) -> str:
+    """Wrap a dump's module in the `hal.executable` that IREE had it in."""
     count = entry.Entry(unit.name, 0, unit.geometry)
     body = re.sub(entry.ENTRY_PATTERN, lambda _: str(count), module).removeprefix("module")
     return f"""hal.executable public @{shell.executable} {{

@@ -24,6 +24,10 @@ def version(recipe: Recipe) -> str:
 
 
 def _headers(text: str) -> dict[str, re.Match[str]]:
+    """The header of each function that is defined, by its name.
+
+    The groups are what precedes the name, the name, the parameters, and what follows them.
+    """
     return {found[2].strip('"'): found for found in _HEADER.finditer(text)}
 
 
@@ -36,6 +40,7 @@ def kind_of(text: str) -> str:
 
 
 def kernels(text: str) -> list[str]:
+    """The names of the GPU kernels; or, if there are none, of the public functions."""
     found = _headers(repairs.code(text))
     marked = [name for name, header in found.items() if "_kernel" in header[1]]
     return marked or [name for name in found if not re.search("internal|private", found[name][1])]
@@ -48,11 +53,15 @@ def parameters(text: str) -> dict[str, str]:
 
 
 def preloads(text: str) -> bool:
+    """Whether some function asks for its arguments to be preloaded into registers."""
     return any("inreg" in header[3] for header in _headers(repairs.code(text)).values())
 
 
 def declared_size(text: str, name: str) -> tuple[int, ...]:
-    """From the kernel's attributes, or else from the range that its thread ids are said to have."""
+    """The workgroup size that a kernel is written for, or nothing if it does not say.
+
+    It is in the kernel's attributes, or else in the range that its thread ids are said to have.
+    """
     text = repairs.code(text)
     attributes = header[4] if (header := _headers(text).get(name)) else ""
     for group in re.findall(r"#\d+", attributes):
@@ -66,7 +75,7 @@ def declared_size(text: str, name: str) -> tuple[int, ...]:
 
 
 def _thread_bounds(text: str) -> dict[str, int]:
-    """Those below 1024, which says nothing."""
+    """The bound on the thread id along each axis, where it is below the hardware's own."""
     pattern = (
         r"range\(i32 0, (\d+)\) i32 @llvm\.(?:nvvm\.read\.ptx\.sreg\.tid|amdgcn\.workitem\.id)"
     )
@@ -75,11 +84,13 @@ def _thread_bounds(text: str) -> dict[str, int]:
 
 
 def repair(unit: Unit, text: str | None = None) -> list[str]:
+    """Say what is done to the IR before it is compiled."""
     text, done = repairs.repair(unit.text if text is None else text, unit.target)
     return done + (repairs.spell_atomics(text)[1] if unit.target.kind == "cuda" else [])
 
 
 def _parameter(kind: str) -> tuple[int, str]:
+    """The bytes and the `Parameter.kind` of an LLVM type."""
     if kind.startswith("ptr"):
         return 8, "pointer"
     if kind in spelling.FLOATS or re.fullmatch(r"i\d+", kind):
@@ -120,7 +131,7 @@ def _fitted(unit: Unit, text: str) -> str:
 
 
 def _caller(name: str, result: str, types: list[str]) -> str:
-    """As in C, a volatile pointer keeps the calls from being merged."""
+    """A function that calls a CPU kernel many times. A volatile pointer keeps the calls apart."""
     loads, arguments = spelling.from_words("%words", types)
     return f"""
 define void @{ENTRY}(ptr %words, i64 %calls) {{
@@ -141,6 +152,7 @@ end:
 
 
 def _level(unit: Unit) -> int:
+    """The level of optimisation that the sweep's options ask for."""
     if odd := [option for option in unit.options if not re.fullmatch("-O[0-3]", option)]:
         raise CompileError(f"the options for LLVM IR are -O0 to -O3, not {odd[0]}")
     level = int(unit.options[-1][2]) if unit.options else 2
@@ -149,6 +161,7 @@ def _level(unit: Unit) -> int:
 
 
 def build(unit: Unit, text: str | None = None) -> Kernel:
+    """Repair and compile the unit's IR, or `text` in its place."""
     target, machine = unit.target, backend.machine_for(unit.target)
     text = repairs.repair(unit.text if text is None else text, target)[0]
     try:

@@ -31,6 +31,7 @@ def version(recipe: Recipe) -> str:
 
 
 def _toolkit_folders() -> list[str]:
+    """The options that find CUDA's own headers, as far as they are installed."""
     from cuda import pathfinder
 
     found = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))

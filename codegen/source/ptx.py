@@ -35,6 +35,7 @@ def parameters(text: str) -> dict[str, str]:
 
 
 def declared_size(text: str, name: str) -> tuple[int, ...]:
+    """The workgroup size in a kernel's `.maxntid` or `.reqntid`, or nothing if it has neither."""
     found = re.search(r"\.(?:max|req)ntid\s+([\d, \t]+)", _entries(text).get(name, ("", ""))[1])
     return tuple(map(int, re.findall(r"\d+", found[1]))) if found else ()
 
@@ -50,6 +51,7 @@ def completed(text: str, target: Target) -> tuple[str, list[str]]:
 
 
 def _with_header(text: str, target: Target, version: str) -> tuple[str, list[str]]:
+    """The PTX with all three directives of a header, and a note of those that were added."""
     usual = {"version": version, "target": target.chip, "address_size": "64"}
     header, done = [], []
     for directive, value in usual.items():
@@ -64,6 +66,7 @@ def _with_header(text: str, target: Target, version: str) -> tuple[str, list[str
 
 
 def repair(unit: Unit) -> list[str]:
+    """Say what is added to the PTX before it is assembled."""
     return completed(unit.text, unit.target)[1]
 
 
@@ -87,6 +90,7 @@ def check(unit: Unit, text: str, symbol: str) -> None:
 
 
 def kernel(unit: Unit, text: str, llvm: str = "") -> Kernel:
+    """Assemble whole PTX, and check it against the sweep. `llvm` is the IR that it came from."""
     cubin, resources = nvptx.assemble(text.encode(), unit.target.chip, unit.name)
     check(unit, text, unit.name)
     return unit.gpu_kernel(unit.name, resources, text.encode(), llvm, text, cubin)

@@ -23,6 +23,8 @@ TEMPLATED = ("llvm", "ptx")  # These have no preprocessor, so `${...}` is filled
 
 @dataclass(frozen=True)
 class File:
+    """One of a kernel's source files, with its contents, so that any node can compile it."""
+
     path: str  # relative to a folder above all of the kernel's files
     data: bytes
 
@@ -33,12 +35,15 @@ class File:
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of the kernel's function: a scalar, or a pointer to elements of `dtype`."""
+
     name: str
     dtype: str  # a key of `dtypes.ELEMENTS`
     pointer: bool
 
     @property
     def width(self) -> int:
+        """The bytes that the argument itself takes."""
         return 8 if self.pointer else dtypes.ELEMENTS[self.dtype].itemsize
 
     @property
@@ -49,7 +54,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The name, the options and a templated text may hold `${...}`. The launch is expressions."""
+    """How to compile and launch a user's kernel, for any config and size.
+
+    The name, the options and a templated text may hold `${...}`. The launch is expressions.
+    """
 
     language: str
     name: str
@@ -89,6 +97,7 @@ class Unit:
 
     @property
     def text(self) -> str:
+        """The main source file, with its `${...}` filled in if its language is templated."""
         text = self.recipe.files[0].text
         return formula.fill(text, self.names) if self.recipe.language in TEMPLATED else text
 
@@ -98,6 +107,7 @@ class Unit:
 
     @property
     def macros(self) -> list[str]:
+        """The config, as a compiler's `-D` options."""
         return [f"-D{name}={formula.spelling(value)}" for name, value in self.config.items()]
 
     @property
@@ -128,13 +138,19 @@ class Unit:
         asm: str,
         cubin: bytes = b"",
     ) -> Kernel:
-        """`resources` are the compiler's, which knows nothing of the launch's shared memory."""
+        """The compiled code as a `Kernel`, with this unit's launch.
+
+        `resources` are the compiler's, which knows nothing of the launch's shared memory.
+        """
         used = resources | {"shared_bytes": resources["shared_bytes"] + self.shared_bytes}
         code = (binary, llvm, asm, cubin)
         return Kernel("source", symbol, self.geometry, *code, self.shared_bytes, used)
 
     def check_signature(self, found: Sequence[tuple[int, str | None]]) -> None:
-        """`found` has the bytes of each parameter, and its `Parameter.kind` where that is known."""
+        """Raise CompileError unless the sweep's arguments match the kernel's parameters.
+
+        `found` has the bytes of each parameter, and its `Parameter.kind` where that is known.
+        """
         if (given := self.recipe.parameters) is None:
             return
         if len(given) != len(found):
@@ -148,9 +164,11 @@ class Unit:
 
 
 def triple(formulas: Sequence[str], names: Names) -> tuple[int, ...]:
+    """The values of up to three expressions, for x, y and z. A missing one is 1."""
     return (*(formula.parse(text).whole(names) for text in formulas), 1, 1, 1)[:3]
 
 
 def launchable(size: Sequence[int], shared_bytes: int, target: Target) -> bool:
+    """Whether the target allows workgroups of this size, with this much shared memory."""
     fits = math.prod(size) <= MAX_WORKGROUP_SIZE and 0 <= shared_bytes <= target.shared_bytes
     return min(size) >= 1 and (fits or not target.is_gpu)

@@ -41,13 +41,14 @@ def code(text: str) -> str:
 
 
 def _debug_records(text: str, target: Target) -> Repaired:
-    """AMD's fork of LLVM has debug expressions of its own."""
+    """Drop the debug records that only AMD's fork of LLVM can read."""
     pattern = r"(?m)^[ \t]*(?:#dbg_|(?:tail )?call void @llvm\.dbg\.).*\bDIOp[A-Z].*"
     text, count = re.subn(pattern, "", text)
     return text, [f"dropped {count} debug record(s) with DIOp expressions"] if count else []
 
 
 def _attribute_groups(text: str, target: Target) -> Repaired:
+    """Define the groups of attributes that the excerpt uses and has lost."""
     plain = re.sub(r'"[^"\n]*"', "", code(text))
     defined = re.findall(r"attributes (#\d+)", plain)
     missing = [group for group in dict.fromkeys(re.findall(r"#\d+", plain)) if group not in defined]
@@ -56,7 +57,10 @@ def _attribute_groups(text: str, target: Target) -> Repaired:
 
 
 def _shared_memory(text: str, target: Target) -> Repaired:
-    """A shared variable with no definition can only be the memory that the launch gives."""
+    """Declare missing shared variables.
+
+    A shared variable with no definition can only be the memory that the launch gives.
+    """
     plain = code(text)
     used = dict.fromkeys(re.findall(rf"ptr addrspace\(3\) ({_SYMBOL})(?![-\w$.(])", plain))
     missing = [name for name in used if name not in re.findall(rf"({_SYMBOL}) *=", plain)]
@@ -66,7 +70,7 @@ def _shared_memory(text: str, target: Target) -> Repaired:
 
 
 def _scopes(text: str, target: Target) -> Repaired:
-    """A scope that a back end does not know ends its process."""
+    """Widen the scopes of atomics that the back end does not know, which would end its process."""
     done = []
     for old, new in _SCOPES.get(target.kind, {}).items():
         if f'syncscope("{old}")' in code(text):
@@ -84,6 +88,7 @@ _RULES: tuple[Callable[[str, Target], Repaired], ...] = (
 
 
 def repair(text: str, target: Target) -> Repaired:
+    """Apply every rule, and list what was done."""
     done = []
     for rule in _RULES:
         text, said = rule(text, target)
