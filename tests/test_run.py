@@ -120,7 +120,8 @@ def test_one_sweep_on_fake_nvidia_and_amd_cards_where_each_fault_costs_one_trial
     space = {"template": "reduce", "workgroup_size": [64, 128, 256, 512, 1024], "vector_width": 4}
     space |= {"tile_m": 2, "lanes": 4, "subgroups": 1, "reduction": "shuffle", "unroll": 1}
     space |= {"max_registers": 0, "waves_per_eu": 0, "preload": True}
-    run = tune(MATMUL, targets=[], sizes=SIZES[:1], space=space, budget={"timeout": "4s"})
+    static = programs.matmul(2, 64, 48)  # The emulator would not finish a larger size in time.
+    run = tune(static, targets=[], space=space, budget={"timeout": "4s"})
     trials, best = run.trials(), run.best()
     assert dict(zip(best.target, best.card, strict=True)) == {
         "cuda:sm_90": "Fake NVIDIA",

@@ -32,8 +32,9 @@ def _put_kernel(kernel):
     if kernel.geometry.subgroup_size or kernel.cubin:
         record = {"llvm": kernel.llvm, "generator": kernel.generator, "resources": kernel.resources}
         for image in filter(None, (kernel.binary, kernel.cubin)):
-            if get(image).get("resources") != kernel.resources or get(image)["llvm"] != kernel.llvm:
-                put(image, **record, asm=kernel.asm if image is kernel.cubin else "")
+            record["asm"] = kernel.asm if image is kernel.cubin else ""
+            if get(image) != record:
+                put(image, **record)
 
 
 def _watch_kernels(kind, patch):
