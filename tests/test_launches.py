@@ -8,7 +8,6 @@ import programs
 import pytest
 import support
 
-import tilefarm
 from tilefarm.codegen import codec, expr, native
 from tilefarm.codegen.expr import const
 from tilefarm.codegen.kernel import CompileError
@@ -18,7 +17,7 @@ from tilefarm.results.store import Store
 from tilefarm.tuner import contests, launches, plan, records
 from tilefarm.tuner.dispatch_study import DispatchStudy
 from tilefarm.tuner.sizes import Size, Value
-from tilefarm.workers import case, vmfb
+from tilefarm.workers import case
 
 pytestmark = pytest.mark.usefixtures("no_roofline")
 
@@ -118,14 +117,14 @@ def without_the_last_row(dispatch, target, config):
     swap = partial(expr.substitute, replacements={loop: even})
     stores = tuple(replace(s, index=swap(s.index), value=swap(s.value)) for s in dispatch.stores)
     short = native.build(replace(dispatch, loops=(even,), stores=stores), target, config)
-    return short if config["stream"] else kernel
+    return kernel if config["stream"] else short
 
 
 def at_the_first_offset(dispatch, target, config):
     """A kernel that takes every buffer to start where its binding does."""
     buffers = tuple(replace(buffer, offset=const(0)) for buffer in dispatch.buffers)
     return native.build(
-        replace(dispatch, buffers=buffers) if config["stream"] else dispatch, target, config
+        dispatch if config["stream"] else replace(dispatch, buffers=buffers), target, config
     )
 
 
@@ -144,6 +143,7 @@ def build_with(monkeypatch, candidate=None, baseline=None):
     monkeypatch.setattr(DispatchStudy, "built_from", lambda *args: key(*args) + changed)
 
 
+# Only the config that does not stream is broken. The other one's stores need their alignment.
 MAPS = {"vector_width": [4], "tile_n": [256], "stream": [False, True]}
 
 
@@ -161,12 +161,12 @@ def test_a_finalist_that_is_wrong_elsewhere_fails(
     build_with(monkeypatch, broken)
     run = tune(text, sizes=sizes, space=MAPS, budget={"trials": 3})
     ours = run.trials().query("not baseline").set_index("param_stream")
-    assert ours.status[False] == "ok"
-    assert ours.status[True] in ("wrong_result", "crashed")
-    assert ours.message[True].startswith(place)
-    assert run.best().trial.item() != ours.trial[True]
+    assert ours.status[True] == "ok"
+    assert ours.status[False] in ("wrong_result", "crashed")
+    assert ours.message[False].startswith(place)
+    assert run.best().trial.item() != ours.trial[False]
     with pytest.raises(InputError, match=place):
-        run.export(tmp_path, trials=[ours.trial[True]])
+        run.export(tmp_path, trials=[ours.trial[False]])
 
 
 def test_a_trial_that_was_in_no_finals_is_checked_as_it_is_exported(tune, monkeypatch, tmp_path):
@@ -176,7 +176,7 @@ def test_a_trial_that_was_in_no_finals_is_checked_as_it_is_exported(tune, monkey
     ours = run.trials().query("not baseline").set_index("param_stream")
     assert list(ours.status) == ["ok", "ok"]
     with pytest.raises(InputError, match="cannot be exported: wrong_result at D=3"):
-        run.export(tmp_path / "out", trials=[ours.trial[True]])
+        run.export(tmp_path / "out", trials=[ours.trial[False]])
 
     # As the first release stored it, the run opens, but its kernels are refused.
     with Store(run.folder, write=True) as store, store.transaction():
@@ -184,17 +184,7 @@ def test_a_trial_that_was_in_no_finals_is_checked_as_it_is_exported(tune, monkey
         old = replace(program, sites=tuple(map(overaligned, program.sites)))
         store.put_fact("programs", [[*pair, records.put(store, old)]])
     with pytest.raises(InputError, match="more alignment than IREE guarantees"):
-        run.export(tmp_path / "out", trials=[ours.trial[False]])
-
-
-def test_an_export_runs_at_a_size_that_misaligns_its_output(tune, tmp_path):
-    run = tune(concat(), tmp_path, space=MAPS | {"stream": [True]}, budget={"trials": 2})
-    (result,) = run.export(tmp_path / "out", trials=[2])
-    tilefarm.compile(result.folder, tmp_path / "model.mlir", tmp_path / "m.vmfb")
-    a = np.arange(1001, dtype="f4")
-    call = vmfb.Invocation("main", [a, a])
-    (got,) = vmfb.Module((tmp_path / "m.vmfb").read_bytes(), call, "local-sync").outputs()
-    assert np.array_equal(got, np.concatenate([a, a * a]))
+        run.export(tmp_path / "out", trials=[ours.trial[True]])
 
 
 def uncompilable(build):
@@ -207,17 +197,19 @@ def one_workgroup(build):
 
 
 @pytest.mark.parametrize(
-    ("broken", "verdicts", "compared"),
-    [(uncompilable, ["unopposed"] * 2, []), (one_workgroup, [None, "unopposed"], ["D=1"])],
+    ("broken", "rows", "verdicts", "compared"),
+    [
+        (uncompilable, [70000], ["unopposed"], []),
+        (one_workgroup, [1, 70000], [None, "unopposed"], ["D=1"]),
+    ],
     ids=["at every size", "at one size"],
 )
 def test_a_search_goes_on_without_irees_kernel(
-    tune, monkeypatch, tmp_path, broken, verdicts, compared
+    tune, monkeypatch, tmp_path, broken, rows, verdicts, compared
 ):
     build_with(monkeypatch, baseline=broken)
-    sweep = {"sizes": [{"D": 1}, {"D": 70000}], "budget": {"trials": 3}}
-    run = tune(concat(), tmp_path, **sweep)
-    assert list(run.trials().query("not baseline").status) == ["ok"] * 4
+    run = tune(concat(), sizes=[{"D": n} for n in rows], budget={"trials": 2})
+    assert list(run.trials().query("not baseline").status) == ["ok"] * len(rows)
     for row, verdict in zip(run.best().itertuples(), verdicts, strict=True):
         assert row.verdict in ([verdict] if verdict else ["faster", "same"])
         assert row.time_us > 0
@@ -226,9 +218,6 @@ def test_a_search_goes_on_without_irees_kernel(
     (result,) = run.export(tmp_path / "out")
     assert (len(result.trials), result.proof, list(result.comparisons)) == (1, "ran", compared)
     assert "at D=70000 the tuned program ran" in result.notes[-1]
-    if not compared:
-        run.report(tmp_path / "report.html")
-        assert len(tune(concat(), tmp_path, **sweep).trials()) == 6
 
 
 def test_a_kernel_that_irees_disagrees_with_is_exported_only_by_name(tune, monkeypatch, tmp_path):

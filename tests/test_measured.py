@@ -10,7 +10,7 @@ import support
 import tilefarm
 from tilefarm.codegen import native, outline
 from tilefarm.errors import InputError
-from tilefarm.tuner import measured
+from tilefarm.tuner import history, measured, sweep_file
 
 GPU = "cuda:sm_90"
 
@@ -80,7 +80,13 @@ def test_a_sweep_starts_with_the_best_known_configs_and_times_them_itself(
     assert run.config(2) == configs[0]
     assert (len(run.trials()), run.trials().replayed.any()) == (2, False)
     assert len(run.samples(2)) > 1
-    assert tune(programs.softmax("?", 128), history=[], **sweep).config(2) != configs[0]
+
+
+def test_only_an_empty_history_turns_them_off(tmp_path):
+    earlier = support.stored_run(tmp_path / "run")
+    given = [{}, {"history": earlier}, {"history": []}]
+    files = (sweep_file.load({"input": "x.mlir", **each}) for each in given)
+    assert [history.History(file).is_off for file in files] == [False, False, True]
 
 
 def test_rows_with_other_parameters_are_passed_over_or_completed():
