@@ -42,7 +42,7 @@ class Kernel:
     It is plain data, so it can be sent to a worker and kept in a store.
     """
 
-    generator: str  # `native`, `source`, or `iree` for one from IREE's code generator
+    generator: str  # its name in `generators.GENERATORS`
     symbol: str
     geometry: Geometry
     binary: bytes  # what an export ships: PTX, an HSACO or host code

@@ -41,6 +41,10 @@ class Family(ABC):
     def choices(self) -> Choices:
         """Each parameter's default values. Users may put other values of the same type."""
 
+    def parameters(self) -> Choices:
+        """Those of `choices` that are the family's own, and not the back end's."""
+        return self.choices()
+
     @abstractmethod
     def fits(self, config: Config) -> bool:
         """Whether the config gives a correct kernel within the chip's limits, at every size."""

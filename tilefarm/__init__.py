@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tilefarm.tuner.runs import Run, compare, open
     from tilefarm.tuner.sampler import Sampler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Grid",
     "InputError",

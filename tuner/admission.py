@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.program import Site
 from tilefarm.results.rows import Study, Trial
 from tilefarm.results.store import Store
@@ -34,15 +35,15 @@ def _refusal(
 ) -> Task[str]:
     program, sizes, dispatch = runner.program, runner.subject.sizes, site.dispatch
     assert dispatch
-    if trial.generator != "iree" and site.realigned() != site:
+    if not generators.is_iree(trial.generator) and site.realigned() != site:
         return OVERALIGNED
-    can_be_emulated = program.target.is_gpu and trial.generator != "iree"
+    can_be_emulated = program.target.is_gpu and generators.named(trial.generator).emulated
     others = launches.others(site, program.arguments, sizes)
     if not launches.unchecked(trial, others) or not (runner.card or can_be_emulated):
         return ""
     baselines = (store.baseline(study.key) for study in studies if study.dispatch == site.name)
     own = next((each for each in baselines if each and each.passed and not each.config), None)
-    baseline = records.kernel(store, own) if own and own.generator == "iree" else None
+    baseline = records.kernel(store, own) if own and generators.is_iree(own.generator) else None
     if dispatch.opaque_outputs and not baseline:
         return ""
     problem = Problem(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
 from tilefarm.results.comparison import ONE_MOMENT
@@ -60,7 +61,7 @@ def _recheck(
             {binary: records.kernel(store, trial) for binary, trial in waiting.items()},
             study.posed(baseline if study.needs_oracle else None),
             study.other_launches,
-            baseline if baseline and baseline.generator == "iree" else None,
+            baseline if baseline and generators.is_iree(baseline.generator) else None,
             study.card,
             trying.timeout,
         )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 
-import tilefarm
 from tilefarm.codegen import codec, gemm, generators
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.domain import Config, key_of
@@ -36,7 +35,7 @@ class DispatchStudy(Study):
 
     @cached_property
     def _built(self) -> list[object]:
-        versions = [tilefarm.__version__, importlib.metadata.version("llvmlite")]
+        versions = [*generators.revision(self.families), importlib.metadata.version("llvmlite")]
         return [self.site.source, self.program.flags, self.program.iree_version, *versions]
 
     def _rival(self, config: Config) -> Rival | None:

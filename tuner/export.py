@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.iree import bundle, tuning_spec
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import InputError, TilefarmError
@@ -58,6 +59,7 @@ def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Ex
     forced = named_trials(store, studies, selection.trials)
     programs = programs_for(store, selection, {(s.target, s.card) for s, _ in forced})
     devices = farm.discover(sorted({program.target.kind for program in programs.values()}))
+    devices = [device for device in devices if not device.plugin]  # IREE cannot run on those.
     results = []
     with LocalFarm() as local:
         for (target, card), program in programs.items():
@@ -185,7 +187,9 @@ def _write(store: Store, runner: Runner, folder: Path, card: str, choice: _Choic
         if contest.card == runner.card:
             notes += proof.against_other_flags(runner, contest, tuned)
 
-    steered = {name: trial.config for name, trial in trials.items() if trial.generator == "iree"}
+    steered = {
+        name: trial.config for name, trial in trials.items() if generators.is_iree(trial.generator)
+    }
     spec, left_out = runner.compile(partial(tuning_spec.write, program, steered))
     notes += [
         f"{name} is not in {bundle.SPEC}: a tuning spec does not apply to it" for name in left_out

@@ -54,7 +54,7 @@ class Farm(ABC):
     def __init__(self) -> None:
         self.slots: list[Slot] = []
         self.problems: list[str] = []  # why some devices cannot be used
-        self.refused: list[str] = []  # those of them that leave out a whole node
+        self.refused: list[str] = []  # those of them that leave out a whole node, or a plug-in
         self.patience = 0.0  # seconds for which jobs wait when their card has no device
         # Told of each change: what changed, the kind of `store.Event`, and a message.
         self.report: Callable[[str, str, str], None] = lambda *_: None
@@ -99,7 +99,10 @@ class Farm(ABC):
     def _usable(self, host: str, probed: Any) -> list[DeviceInfo]:
         """The devices in the result of a probe that kernels can be compiled for."""
         devices, reasons = probed
-        self.problems += [f"{host}: no {kind} device: {why}" for kind, why in reasons.items()]
+        for backend, why in reasons.items():
+            self.problems.append(f"{host}: no {backend} device: {why}")
+            if backend not in KINDS:
+                self.refused.append(self.problems[-1])
         unknown = [device for device in devices if device.target.name not in targets.NAMES]
         self.problems += [
             f"{d.name}: {d.card} is a {d.target.name}, not supported" for d in unknown

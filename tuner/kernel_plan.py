@@ -81,7 +81,7 @@ def _check_names(file: SweepFile, own: Own) -> None:
     used = {name for each in formulas for name in each.names}
     if source.kinds(own.recipe) == ("hip",) and own.recipe.language == "llvm":
         used.add(llvm_ir.PRELOAD)
-    if own.recipe.language in source.PREPROCESSED:
+    if source.language(own.recipe).preprocessed:
         used.update(word for each in own.recipe.files for word in re.findall(r"\w+", each.text))
     own.notes += [f"the kernel does not use the parameter {n}" for n in own.values if n not in used]
 
@@ -109,9 +109,7 @@ def studies(
     found = []
     for target, card in cards:
         if card == EMULATOR:
-            emulated = (
-                own.recipe.language in source.EMULATED and own.setups[0].arguments is not None
-            )
+            emulated = source.language(own.recipe).emulated and own.setups[0].arguments is not None
             done = "and emulated, not timed" if emulated else "only: not checked, and not timed"
             own.notes.append(f"{target.name} has no device: the kernel is compiled {done}")
         elif own.setups[0].arguments is None:

@@ -9,7 +9,7 @@ from tilefarm.codegen import source
 from tilefarm.codegen.domain import Setting
 from tilefarm.codegen.source import formula, includes
 from tilefarm.codegen.source.formula import Formula
-from tilefarm.codegen.source.recipe import TEMPLATED, File, Parameter, Recipe
+from tilefarm.codegen.source.recipe import File, Parameter, Recipe
 from tilefarm.errors import InputError, suggest
 from tilefarm.tuner.kernel_arguments import Setup
 from tilefarm.tuner.kernel_names import known
@@ -54,12 +54,11 @@ def _folders(file: SweepFile, options: Sequence[str]) -> tuple[list[Path], list[
     return folders, rest
 
 
-def _name(code: Code, language: str, text: str) -> str:
-    if language in source.PREPROCESSED:
+def _name(code: Code, language: source.Language, text: str) -> str:
+    if (names := language.kernels(text)) is None:
         if not code.name:
             raise InputError("this key is required: the kernel's name in its source")
         return code.name
-    names: list[str] = source.compiler(language).kernels(text)
     if code.name in names or (code.name and "${" in code.name + "".join(names)):
         return str(code.name)
     if not names:
@@ -80,13 +79,12 @@ def read(file: SweepFile, key: str, code: Code) -> Recipe:
             raise InputError(f"{path} is not text in UTF-8")
         if not (language := code.language or source.language_of(first)):
             raise InputError(f"cannot tell the language of {path.name}: set `{key}.language`")
-        preprocessed = language in source.PREPROCESSED
-        files, searched = includes.gather(path, folders) if preprocessed else ((first,), ())
+        reader = source.LANGUAGES.require(language)
+        files, searched = includes.gather(path, folders) if reader.preprocessed else ((first,), ())
     with file.blamed((key, "name")):
-        name = _name(code, language, first.text)
+        name = _name(code, reader, first.text)
     size, count = tuple(map(str, code.workgroup_size)), tuple(map(str, code.workgroup_count))
-    if language in TEMPLATED and not size:
-        size = tuple(map(str, source.compiler(language).declared_size(first.text, name)))
+    size = size or tuple(map(str, reader.declared_size(first.text, name)))
     compiled = (searched, tuple(options), code.compiler or "")
     recipe = Recipe(language, name, files, None, *compiled, size, count, str(code.shared_bytes))
     for each in _LAUNCH if source.kinds(recipe) == ("cpu",) else ():
@@ -108,7 +106,7 @@ def taking(
 def formulas(file: SweepFile, key: str, recipe: Recipe, names: Iterable[str]) -> list[Formula]:
     """Every expression in the recipe, once each is found to use only `names`."""
     templates = {"name": [recipe.name], "options": recipe.options}
-    templates["source"] = [recipe.files[0].text] if recipe.language in TEMPLATED else []
+    templates["source"] = [recipe.files[0].text] if source.language(recipe).templated else []
     launch = (recipe.workgroup_size, recipe.workgroup_count, [recipe.shared_bytes])
     found, options = [], list(names)
     for place, texts in [*templates.items(), *zip(_LAUNCH, launch, strict=True)]:

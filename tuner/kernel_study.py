@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-import tilefarm
 from tilefarm.codegen import codec, source
 from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.revision import REVISION
 from tilefarm.codegen.source import formula
 from tilefarm.codegen.source.recipe import Recipe
 from tilefarm.errors import InputError
@@ -47,7 +47,7 @@ class KernelStudy(Study):
         ]
         problem = replace(self.problem, arguments=tuple(digested))
         posed = [problem, self.made_from, self.target.name, self.card]
-        return codec.fingerprint([posed, tilefarm.__version__, self.compiler])
+        return codec.fingerprint([posed, REVISION, self.compiler])
 
     @property
     def origin(self) -> Origin:

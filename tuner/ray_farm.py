@@ -75,6 +75,7 @@ class RayFarm(Farm):
                 self._nodes[""] = _Node("this machine", len(os.sched_getaffinity(0)))
                 self._admit("", local.discover(kinds))
                 self.problems += local.problems
+                self.refused += local.refused
         cards = {device.card for device in self.devices}
         away = [d for d in self._expected if d.card not in cards and d.target.kind in kinds]
         return self.devices + away

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.program import Program
+from tilefarm.codegen.revision import REVISION
 from tilefarm.errors import InputError
 from tilefarm.results import rows
 from tilefarm.results.store import Store
@@ -55,6 +56,18 @@ def put_plan(store: Store, plan: "Plan") -> None:
         store.put_fact("programs", [[*pair, digest] for pair, digest in programs.items()])
         store.put_fact("studies", [study.key for study in plan.studies])
         store.put_fact("skipped", plan.skipped)
+
+
+def revision_notes(store: Store) -> list[str]:
+    """For a run that is about to go on: a warning if its kernels are of another revision."""
+    then = int(store.fact("versions", {}).get(software.KERNELS, 1))
+    if then == REVISION or not (count := sum(store.standing(s.key)[0] for s in store.studies())):
+        return []
+    return [
+        f"this run's {count} trials are of {'older' if then < REVISION else 'newer'} kernels "
+        f"(revision {then}; this tilefarm writes revision {REVISION}), so their times do not count "
+        "and its studies start again. `Run.trials(outdated=True)` still lists them."
+    ]
 
 
 def _follow_metrics(store: Store, plan: "Plan") -> None:

@@ -27,7 +27,7 @@ def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bo
         store = opened() if (folder / FILE).exists() else None
         planned = _plan(file, store, farm)
         store, progress = store or opened(), stack.enter_context(Progress(shown))
-        for note in [*planned.notes, *farm.refused]:
+        for note in [*records.revision_notes(store), *planned.notes, *farm.refused]:
             progress.note(note)
         for dispatch, target, reason in planned.skipped:
             progress.note(f"{dispatch} on {target} keeps IREE's kernel: {reason}")

@@ -13,6 +13,7 @@ from tilefarm.tuner.sweep_values import (
     FolderName,
     Formula,
     Identifier,
+    LanguageName,
     Number,
     Parameters,
     Scalar,
@@ -116,7 +117,7 @@ class KernelArgument(Section):
 class Code(Section):
     source: str = _key(..., "A .c, .cpp, .cu, .hip, .ll or .ptx file, or a dataflow graph.")
     name: str | None = _key(None, "The kernel's name. IR and PTX with one kernel need none.")
-    language: Literal["c", "c++", "cuda", "hip", "llvm", "ptx", "dataflow"] | None = _key(
+    language: LanguageName | None = _key(
         None, "Where neither the file's ending nor its text shows it."
     )
     options: Several[str] = _key([], "Compiler options. ${NAME} stands for a parameter or a size.")

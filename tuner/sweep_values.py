@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tilefarm.codegen import dtypes, targets
+from tilefarm.codegen import dtypes, source, targets
 from tilefarm.codegen.space import LARGEST_SETTING
 from tilefarm.errors import InputError, suggest
 
@@ -101,6 +101,17 @@ def _scoped(value: object) -> object:
     return {"model": value} if isinstance(value, str) else value
 
 
+def _languages() -> list[str]:
+    """Those that a sweep may name. One of IREE's dumps is a sweep's `input`, and no `kernel`."""
+    return [name for name in source.LANGUAGES if name != "iree"]
+
+
+def _language(name: str) -> str:
+    if name not in _languages():
+        raise InputError(f"unknown language {name!r}. {suggest(name, _languages())}")
+    return name
+
+
 def _folder_name(name: str) -> str:
     if "/" in name or "\0" in name or name in ("", ".", ".."):
         raise ValueError("names a folder, so it cannot be empty or hold a /")
@@ -118,6 +129,11 @@ Setting = Annotated[Any, _scalar(int, float, str, bool, wanted="a number, a word
 Formula = Annotated[Any, _scalar(int, float, str, wanted="a number or an expression")]
 Values = Annotated[Several[Setting], BeforeValidator(_listed), Field(min_length=1)]
 TargetName = Annotated[str, _reporting(targets.check_name)]
+LanguageName = Annotated[
+    str,
+    _reporting(_language),
+    Field(json_schema_extra=lambda schema: schema.update(enum=[*_languages()])),
+]
 Triple = Annotated[Several[Formula], Field(max_length=3)]
 Identifier = Annotated[str, _reporting(identifier)]
 Dtype = Annotated[str, _reporting(_dtype)]

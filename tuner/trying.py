@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilefarm.codegen import codec
+from tilefarm.codegen import codec, generators
 from tilefarm.codegen.domain import Config
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.kernel import Kernel
@@ -60,7 +60,7 @@ class Trying:
 
     def seconds(self, study: Study, kernel: Kernel) -> float:
         """For its check, and for each sample. A user's own baseline may hang like any config."""
-        patient = kernel is self._baselines.get(study) and kernel.generator == "iree"
+        patient = kernel is self._baselines.get(study) and generators.is_iree(kernel.generator)
         return max(BASELINE_SECONDS, self.timeout) if patient else self.timeout
 
     def check(
@@ -71,10 +71,12 @@ class Trying:
         device: str | None = None,
     ) -> Task[Outcome]:
         """Check the kernel and, where there is a device, time it briefly."""
-        if kernel.generator == "iree" and not study.timed:
-            return Outcome("untimed", "IREE's code: compiled only, and not checked")
+        generator = generators.named(kernel.generator)
+        if not generator.emulated and not study.timed:
+            whose = "IREE" if generators.is_iree(kernel.generator) else kernel.generator
+            return Outcome("untimed", f"{whose}'s code: compiled only, and not checked")
         seconds, early = self.seconds(study, kernel), Outcome("ok")
-        if kernel.generator == "native" and study.target.is_gpu:
+        if generator.inspected and study.target.is_gpu:
             inspect = partial(jobs.inspect, kernel, study.problem)
             early = yield from outcome_of(Job(inspect, COMPILE_SECONDS))
         if early.status != "ok":

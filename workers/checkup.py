@@ -19,7 +19,7 @@ from tilefarm.codegen.targets import Target
 from tilefarm.errors import TilefarmError
 from tilefarm.workers import events, jobs, runtime, vmfb
 from tilefarm.workers.case import Case, WrongResult, cases, same_bits
-from tilefarm.workers.device import DeviceInfo, LaunchRefused, module_for
+from tilefarm.workers.device import DeviceInfo, LaunchRefused, backend_of
 from tilefarm.workers.emulator import Emulation
 from tilefarm.workers.emulator.machine import Emulator, Fault
 from tilefarm.workers.emulator.translate import NotEmulated
@@ -59,7 +59,7 @@ def on(name: str, job: Callable[..., Figures], info: DeviceInfo) -> Figures:
 
 def health(info: DeviceInfo) -> Figures:
     jobs.connect(info).check_health()
-    return dict(module_for(info.target.kind).conditions(info))
+    return dict(backend_of(info).conditions(info))
 
 
 def timer(info: DeviceInfo) -> Figures:

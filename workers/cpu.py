@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.llvm.function import Function
@@ -117,11 +118,12 @@ class CpuKernel(Loaded):
     def __init__(self, kernel: Kernel, memory: Memory) -> None:
         self.memory, dispatch = memory, memory.case.dispatch
         self._launch: Callable[[int], None]
-        if kernel.generator == "source":
+        convention = generators.named(kernel.generator).convention
+        if convention is generators.Convention.ENTRY:
             self._launch = Entry(kernel, memory.case.arguments(memory.bindings.tolist(), kernel))
             return
         grid = kernel.geometry.grid(memory.case.launch)
-        if kernel.generator == "iree":
+        if convention is generators.Convention.IREE:
             self._code: object = iree_library.Library(
                 kernel.binary, grid, memory.bindings, memory.constants
             )

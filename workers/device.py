@@ -8,8 +8,10 @@ from types import ModuleType
 
 import numpy as np
 
+from tilefarm.codegen import codec
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.targets import Target
+from tilefarm.registry import Registry
 from tilefarm.workers.case import Case
 from tilefarm.workers.child import JobFailed
 
@@ -32,6 +34,7 @@ class DeviceInfo:
     ordinal: int  # among the devices that the probe saw
     identity: str  # the same for this piece of hardware in every process of its host
     driver: str = field(default="", compare=False)  # its version
+    plugin: str = field(default="", metadata=codec.SPARSE)  # its backend, unless that is ours
 
     @property
     def name(self) -> str:
@@ -84,9 +87,7 @@ class Loaded(ABC):
 
 
 class Device(ABC):
-    """Lives in a child process of its own. Its module also has `probe()` and `connect(info)`, and
-    `conditions(info)`, which gives those of `clock_mhz`, `memory_mhz` and `throttled` that it can.
-    """
+    """An open device. It lives in a child process of its own, which a kernel may bring down."""
 
     most_launches: int  # in one timed batch
 
@@ -101,6 +102,52 @@ class Device(ABC):
 
     def check_health(self) -> None:  # noqa: B027
         """Raise DeviceError unless the device still works."""
+
+
+class Backend(ABC):
+    """Finds and opens the devices of one family, such as the cards of one vendor's driver.
+
+    It is only ever called in a child process.
+    """
+
+    kind: str  # of the targets whose kernels its devices run: one of KINDS
+
+    @abstractmethod
+    def probe(self) -> list[DeviceInfo]:
+        """This machine's devices. If there is none, it may raise an error that says why."""
+
+    @abstractmethod
+    def connect(self, info: DeviceInfo) -> Device:
+        """Open a device that `probe` has found, perhaps in another process."""
+
+    def conditions(self, info: DeviceInfo) -> dict[str, float | str]:
+        """Those of `clock_mhz`, `memory_mhz` and `throttled` that it can read now."""
+        return {}
+
+
+class _Builtin(Backend):
+    """One of our backends. Its module loads a driver, so it is imported on first use."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def probe(self) -> list[DeviceInfo]:
+        return list(module_for(self.kind).probe())
+
+    def connect(self, info: DeviceInfo) -> Device:
+        device: Device = module_for(self.kind).connect(info)
+        return device
+
+    def conditions(self, info: DeviceInfo) -> dict[str, float | str]:
+        return dict(module_for(self.kind).conditions(info))
+
+
+BACKENDS = Registry[Backend]("tilefarm.devices", Backend, {kind: _Builtin(kind) for kind in KINDS})
+
+
+def backend_of(info: DeviceInfo) -> Backend:
+    """Raises PluginError if this machine lacks it."""
+    return BACKENDS.require(info.plugin or info.target.kind)
 
 
 def module_for(kind: str) -> ModuleType:

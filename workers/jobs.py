@@ -4,11 +4,12 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import INTEGER_DIVISIONS
 from tilefarm.codegen.kernel import CompileError, Kernel
@@ -16,12 +17,20 @@ from tilefarm.codegen.native.peaks import Probe
 from tilefarm.workers import child, emulator, timing
 from tilefarm.workers.arguments import ArgumentCase, KernelProblem
 from tilefarm.workers.case import Case, Tolerance, WrongResult, cases
-from tilefarm.workers.device import KINDS, Device, DeviceInfo, LaunchRefused, Loaded, module_for
+from tilefarm.workers.device import (
+    BACKENDS,
+    KINDS,
+    Device,
+    DeviceInfo,
+    LaunchRefused,
+    Loaded,
+    backend_of,
+)
 from tilefarm.workers.emulator import own, traffic
 from tilefarm.workers.emulator.machine import Fault
 from tilefarm.workers.emulator.translate import NotEmulated
 
-BASELINE_SLACK = 8.0
+BASELINE_SLACK = generators.LOOSE_SLACK
 MOST_SPILL_BYTES = 256
 LOAD_SECONDS = 120
 PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
@@ -54,19 +63,22 @@ class Outcome:
 
 
 def probe(kinds: Sequence[str] = KINDS) -> tuple[list[DeviceInfo], dict[str, str]]:
-    """This machine's devices, and for each kind that it has none of, the reason."""
+    """This machine's devices, and for each backend that has none, the reason."""
     devices, reasons = [], {}
-    for kind in kinds:
+    plugins = [name for name in BACKENDS if name not in KINDS]
+    for name in [*kinds, *plugins]:
         try:
-            devices += module_for(kind).probe()
-        except Exception as error:  # One vendor's trouble must not hide the other devices.
-            reasons[kind] = str(error)
+            if (backend := BACKENDS[name]).kind in kinds:
+                plugin = name if name in plugins else ""
+                devices += [replace(info, plugin=plugin) for info in backend.probe()]
+        except Exception as error:  # One backend's trouble must not hide the other devices.
+            reasons[name] = str(error)
     return devices, reasons
 
 
 @functools.cache
 def connect(info: DeviceInfo) -> Device:
-    return module_for(info.target.kind).connect(info)
+    return backend_of(info).connect(info)
 
 
 def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list[Case], float]:
@@ -84,12 +96,9 @@ def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list
 
 def slack_for(kernel: Kernel, problem: AnyProblem) -> float:
     """How many times the tolerance a kernel gets. With more than one, it meets no NaN."""
-    ours = kernel.generator in ("native", "triton")
-    if ours or problem.oracle or isinstance(problem, KernelProblem):
+    if problem.oracle or isinstance(problem, KernelProblem):
         return 1.0
-    # This checks our reading of the dispatch. IREE's approximations are its own affair: its
-    # `powf`, for one, gives NaN where IEEE 754 gives infinity.
-    return BASELINE_SLACK
+    return generators.named(kernel.generator).slack
 
 
 def _load(device: Device, kernel: Kernel, case: Case, seconds: float) -> Loaded:
@@ -193,7 +202,7 @@ def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
     except WrongResult as error:
         return Outcome("wrong_result", str(error), device="emulator")
     except (NotEmulated, CompileError) as reason:  # The second: IR that our LLVM cannot read.
-        if kernel.generator == "native":
+        if generators.named(kernel.generator).inspected:
             raise
         return Outcome("untimed", f"compiled only, and not checked: {str(reason)[:200]}")
     return Outcome("untimed", f"emulated {ran} of {groups} workgroups{caveat}", device="emulator")

@@ -149,6 +149,8 @@ class Module:
 
 def uris(info: DeviceInfo) -> list[str]:
     """IREE's names for the device. A CPU has two: one thread, and all of them."""
+    if info.plugin:
+        raise DeviceError(f"IREE cannot run programs on {info.name}, a plug-in's device")
     kind = info.target.kind
     if kind == "cpu":
         return ["local-sync", "local-task"]

@@ -7,7 +7,10 @@ import importlib.metadata
 from pathlib import Path
 
 import tilefarm
+from tilefarm import registry
+from tilefarm.codegen.revision import REVISION
 
+KERNELS = "kernel revision"  # Runs that do not have it are of revision 1.
 # What kernels are built and run with.
 PACKAGES = ("llvmlite", "iree-base-compiler", "iree-base-runtime", "nvidia-cuda-nvcc")
 
@@ -25,8 +28,9 @@ def code() -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of tilefarm, and of each package that is installed."""
-    found = {"tilefarm": f"{tilefarm.__version__}+{code()}"}
+    """Of tilefarm and its kernels, of each plug-in, and of each package that is installed."""
+    found = {"tilefarm": f"{tilefarm.__version__}+{code()}", KERNELS: str(REVISION)}
+    found |= registry.packages()
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)

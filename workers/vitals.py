@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilefarm.workers import jobs
-from tilefarm.workers.device import DeviceInfo, module_for
+from tilefarm.workers.device import DeviceInfo, backend_of
 
 
 def examine(info: DeviceInfo) -> None:
@@ -18,7 +18,7 @@ def observed(call: Callable[..., Any], info: DeviceInfo) -> Any:
     start = time.monotonic()
     result = call(info=info)
     busy_s = time.monotonic() - start
-    conditions = module_for(info.target.kind).conditions(info)
+    conditions = backend_of(info).conditions(info)
     if isinstance(result, list):
         return [replace(each, conditions=conditions, busy_s=busy_s) for each in result]
     return replace(result, conditions=conditions, busy_s=busy_s)

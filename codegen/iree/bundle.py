@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.iree import entry, extract, readback, tools
 from tilefarm.codegen.iree.substitute import substitution
@@ -150,7 +151,7 @@ def build(folder: Path, source: bytes, name: str) -> Built:
     for wanted in entry.parse_entries((folder / ENTRIES).read_text()):
         facts = dispatches[wanted.name]
         text = built.executables.get(facts["executable"], "")
-        if facts["generator"] == "iree":
+        if generators.is_iree(facts["generator"]):
             present = facts["executable"] in built.substituted
         elif manifest["target"] == "cpu":
             present = f"llvm.call @{facts['symbol']}(" in text

@@ -1,6 +1,6 @@
 """The `native` generator: kernels written with llvmlite, chosen by a dispatch's structure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tilefarm.codegen import codec
@@ -10,45 +10,47 @@ from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import nvptx
 from tilefarm.codegen.llvm.builder import Builder
 from tilefarm.codegen.llvm.lowerings import BUILDERS as BUILDERS
-from tilefarm.codegen.native import structure
 from tilefarm.codegen.native.cpu_map import CpuMap
 from tilefarm.codegen.native.cpu_matmul import CpuMatmul
 from tilefarm.codegen.native.cpu_reduce import CpuReduce
 from tilefarm.codegen.native.gpu_map import GpuMap
 from tilefarm.codegen.native.gpu_matmul import GpuMatmul
-from tilefarm.codegen.native.gpu_matrix import GpuMatrix, matrix_type
+from tilefarm.codegen.native.gpu_matrix import GpuMatrix
 from tilefarm.codegen.native.gpu_reduce import GpuReduce
 from tilefarm.codegen.native.gpu_transpose import GpuTranspose
 from tilefarm.codegen.native.gpu_wgmma import GpuWgmma
 from tilefarm.codegen.native.template import Template
 from tilefarm.codegen.space import Space
 from tilefarm.codegen.targets import Target
+from tilefarm.registry import Registry
+
+# Their order is that of the search's first guesses.
+TEMPLATES = Registry[type[Template[Any]]](
+    "tilefarm.templates",
+    Template,
+    {
+        "cpu_map": CpuMap,
+        "cpu_matmul": CpuMatmul,
+        "cpu_reduce": CpuReduce,
+        "gpu_transpose": GpuTranspose,
+        "gpu_map": GpuMap,
+        "gpu_wgmma": GpuWgmma,
+        "gpu_matrix": GpuMatrix,
+        "gpu_matmul": GpuMatmul,
+        "gpu_reduce": GpuReduce,
+    },
+    make=lambda template: template,
+)
+
+
+def _serving(dispatch: Dispatch, target: Target) -> Iterator[Template[Any]]:
+    """The templates that can write this kernel. Plug-ins are loaded only if it gets that far."""
+    return filter(None, (template.of(dispatch, target) for template in TEMPLATES.values()))
 
 
 def templates(dispatch: Dispatch, target: Target) -> list[Template[Any]]:
     """Every dispatch has at least one."""
-    if not dispatch.reductions:
-        if not target.is_gpu:
-            return [CpuMap(dispatch, target)]
-        plane = structure.plane(dispatch)
-        turning = [GpuTranspose(dispatch, target, plane)] if plane.transposed else []
-        return [*turning, GpuMap(dispatch, target)]
-    shape = structure.contraction(dispatch)
-    if target.is_gpu:
-        found: list[Template[Any]] = []
-        if shape and (wgmma := GpuWgmma.of(dispatch, target, shape)):
-            found.append(wgmma)
-        if shape and matrix_type(shape, target):
-            found.append(GpuMatrix(dispatch, target, shape))
-        if shape:
-            found.append(GpuMatmul(dispatch, target, shape))
-        return [*found, GpuReduce(dispatch, target)]
-    if shape is None:
-        return [CpuReduce(dispatch, target)]
-    blocked = CpuMatmul(dispatch, target, shape)
-    # Dot products straight from memory suit few rows, where turning the weights never pays.
-    dots = structure.contiguous(shape.b, shape.k)
-    return [blocked, CpuReduce(dispatch, target)] if dots else [blocked]
+    return list(_serving(dispatch, target))
 
 
 def space(
@@ -62,7 +64,7 @@ def space(
 
 def write(dispatch: Dispatch, target: Target, config: Config) -> Builder:
     """The kernel for `config`, ready to compile."""
-    template = next(t for t in templates(dispatch, target) if t.name == config["template"])
+    template = next(t for t in _serving(dispatch, target) if t.name == config["template"])
     if not template.fits(config):
         raise ValueError(f"{config} is outside the limits of {target.name}")
     # IREE looks a GPU kernel up by the dispatch's name. On a CPU its wrapper has that name.

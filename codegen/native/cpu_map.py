@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
@@ -33,6 +34,10 @@ class CpuMap(Template[Settings]):
 
     name = "map"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        return None if target.is_gpu or dispatch.reductions else cls(dispatch, target)
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)

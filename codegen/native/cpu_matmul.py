@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Self
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices, Config
@@ -10,7 +11,7 @@ from tilefarm.codegen.llvm.cpu import CpuBuilder
 from tilefarm.codegen.llvm.values import (
     bytes_of,
 )
-from tilefarm.codegen.native import scalar
+from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.cpu_blocks import Settings, Writer
 from tilefarm.codegen.native.structure import Contraction
 from tilefarm.codegen.native.template import Template, is_power_of_two
@@ -26,6 +27,11 @@ class CpuMatmul(Template[Settings]):
 
     name = "blocked"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        shape = None if target.is_gpu else structure.contraction(dispatch)
+        return cls(dispatch, target, shape) if shape else None
 
     def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
         super().__init__(dispatch, target)

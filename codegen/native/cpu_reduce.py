@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
@@ -34,6 +35,15 @@ class CpuReduce(Template[Settings]):
 
     name = "reduce"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        if target.is_gpu or not dispatch.reductions:
+            return None
+        # Dot products straight from memory suit few rows, where turning the weights never pays.
+        shape = structure.contraction(dispatch)
+        serves = shape is None or structure.contiguous(shape.b, shape.k)
+        return cls(dispatch, target) if serves else None
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)

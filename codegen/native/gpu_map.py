@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from tilefarm.codegen import expr
 from tilefarm.codegen.dispatch import Dispatch, Launch
@@ -39,6 +40,10 @@ class GpuMap(Template[Settings]):
 
     name = "map"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        return cls(dispatch, target) if target.is_gpu and not dispatch.reductions else None
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
-from tilefarm.codegen.dispatch import Launch
+from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, bytes_of, literal
-from tilefarm.codegen.native import scalar
+from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.epilogue import Column
 from tilefarm.codegen.native.pipeline import StagedSettings, StagedTemplate
 from tilefarm.codegen.native.template import is_power_of_two
 from tilefarm.codegen.space import Guess
+from tilefarm.codegen.targets import Target
 
 RUN = 4  # Elements per read of shared memory: 16 bytes of f32.
 
@@ -29,6 +31,11 @@ class GpuMatmul(StagedTemplate[Settings]):
 
     name = "staged"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        shape = structure.contraction(dispatch) if target.is_gpu else None
+        return cls(dispatch, target, shape) if shape else None
 
     def parameters(self) -> Choices:
         return self.staging_parameters() | {

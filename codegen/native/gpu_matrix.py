@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices, Config
@@ -13,7 +14,7 @@ from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.matrix import CHUNK, TILE, MatrixUnit
 from tilefarm.codegen.llvm.values import Index, Value, least
-from tilefarm.codegen.native import epilogue
+from tilefarm.codegen.native import epilogue, structure
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.epilogue import Shares
 from tilefarm.codegen.native.layout import Layout
@@ -62,6 +63,11 @@ class GpuMatrix(StagedTemplate[Settings]):
     name = "matrix"
     settings = Settings
     bits, fewest_rows = True, TILE
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        shape = structure.contraction(dispatch) if target.is_gpu else None
+        return cls(dispatch, target, shape) if shape and matrix_type(shape, target) else None
 
     def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
         super().__init__(dispatch, target, shape)

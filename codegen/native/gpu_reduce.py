@@ -6,6 +6,7 @@ weight is loaded once for all of them.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
@@ -45,6 +46,10 @@ class GpuReduce(Template[Settings]):
 
     name = "reduce"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        return cls(dispatch, target) if target.is_gpu and dispatch.reductions else None
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)

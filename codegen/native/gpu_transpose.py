@@ -5,6 +5,7 @@ The operand passes through shared memory, so that both its loads and the stores 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
@@ -12,7 +13,7 @@ from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, Value, bytes_of
-from tilefarm.codegen.native import scalar
+from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.structure import Plane
 from tilefarm.codegen.native.template import Template, powers
@@ -36,6 +37,13 @@ class GpuTranspose(Template[Settings]):
 
     name = "transpose"
     settings = Settings
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        if not target.is_gpu or dispatch.reductions:
+            return None
+        plane = structure.plane(dispatch)
+        return cls(dispatch, target, plane) if plane.transposed else None
 
     def __init__(self, dispatch: Dispatch, target: Target, shape: Plane) -> None:
         super().__init__(dispatch, target)

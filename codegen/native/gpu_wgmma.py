@@ -22,7 +22,7 @@ from tilefarm.codegen.native.gpu_matrix import matrix_type, narrow
 from tilefarm.codegen.native.implicit_gemm import as_matmul
 from tilefarm.codegen.native.panels import Operand, Panels, gathered, strided
 from tilefarm.codegen.native.ring import ChunkCopier, Cursor, Ring, TensorCopier, aligned_size
-from tilefarm.codegen.native.structure import Contraction
+from tilefarm.codegen.native.structure import Contraction, contraction
 from tilefarm.codegen.native.template import Template, is_power_of_two
 from tilefarm.codegen.native.tiling import Tiles, grouped_origins, untiled
 from tilefarm.codegen.native.warp_epilogue import WarpEpilogue
@@ -105,12 +105,13 @@ class GpuWgmma(Template[Settings]):
         self.epilogue = WarpEpilogue(dispatch, shape)
 
     @classmethod
-    def of(cls, dispatch: Dispatch, target: Target, shape: Contraction) -> "GpuWgmma | None":
+    def of(cls, dispatch: Dispatch, target: Target) -> "GpuWgmma | None":
         """None unless the chip has `wgmma`, and copies can bring both operands as they are.
 
         Rows are joined into one loop, as for a convolution, unless that alone rules out TMA.
         """
-        if target.chip != "sm_90" or not matrix_type(shape, target):
+        shape = contraction(dispatch) if target.chip == "sm_90" else None
+        if shape is None or not matrix_type(shape, target):
             return None
         joined = as_matmul(dispatch, shape)
         for (form, of_form), read in (

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from tilefarm.codegen import dtypes, expr
 from tilefarm.codegen.dispatch import Dispatch, Launch
@@ -60,6 +60,11 @@ class Template(Family, Generic[Settings]):
         self.dispatch, self.target = dispatch, target
         self.lowering = self.builder or BUILDERS[target.kind]
         self._tunables = self.lowering.tunables(target)
+
+    @classmethod
+    def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
+        """The template for this dispatch on this target, or None if it cannot write that kernel."""
+        return cls(dispatch, target)
 
     @abstractmethod
     def parameters(self) -> Choices:

@@ -98,8 +98,12 @@ class Unit:
     @property
     def text(self) -> str:
         """The main source file, with its `${...}` filled in if its language is templated."""
-        text = self.recipe.files[0].text
-        return formula.fill(text, self.names) if self.recipe.language in TEMPLATED else text
+        return self.filled if self.recipe.language in TEMPLATED else self.recipe.files[0].text
+
+    @property
+    def filled(self) -> str:
+        """The source, with a value in place of each `${...}`."""
+        return formula.fill(self.recipe.files[0].text, self.names)
 
     @property
     def geometry(self) -> Geometry:

@@ -11,6 +11,7 @@ from typing import NoReturn, Self
 
 import numpy as np
 
+from tilefarm.codegen import generators
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE
@@ -38,7 +39,9 @@ class Emulator:
     @classmethod
     def of(cls, kernel: Kernel) -> Self:
         lanes = kernel.geometry.subgroup_size or 1
-        text = triton.rewritten(kernel.llvm, lanes) if kernel.generator == "triton" else kernel.llvm
+        text = kernel.llvm
+        if generators.named(kernel.generator).triton_ir:
+            text = triton.rewritten(text, lanes)
         return cls(text, lanes, kernel.symbol)
 
     def launch(
