@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from tilefarm.codegen import codec, targets
+from tilefarm.codegen import codec, targets, triton
 from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.iree import calls, tools
 from tilefarm.codegen.program import Program
@@ -186,6 +186,7 @@ def _check_space(plan: Plan) -> None:
             raise plan.file.error(("space", name), f"no kernel here has this parameter. {hint}")
         names = sorted({family.name for family in families})
         if name == "template" and (odd := [value for value in values if value not in names]):
-            raise plan.file.error(
-                ("space", name), f"no template {odd[0]!r}. {suggest(odd[0], names)}"
-            )
+            hint = suggest(odd[0], names)
+            if str(odd[0]).startswith(triton.NAME) and not triton.enabled():
+                hint = f"It needs tilefarm[triton], and {triton.SWITCH} must not be off."
+            raise plan.file.error(("space", name), f"no template {odd[0]!r}. {hint}")

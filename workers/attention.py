@@ -38,7 +38,7 @@ def evaluate(reference: Reference) -> Bounded:
     loops = sorted(shape.score.loops - {shape.k}, key=lambda x: (len(reference.steps[x]), x.number))
     sizes = dict.fromkeys(loops, 1)
     sizes |= dict.fromkeys(loops[-1:], max(1, SCORES // max(1, len(reference.steps[shape.k]))))
-    part, last = copy.copy(reference), {}
+    part, last = copy.copy(reference), dict[Expr, slice]()
     part.values = {}
     for starts in itertools.product(*(range(0, len(reference.steps[x]), sizes[x]) for x in loops)):
         cuts = {x: slice(at, at + sizes[x]) for x, at in zip(loops, starts, strict=True)}

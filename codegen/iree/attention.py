@@ -37,7 +37,7 @@ def read(tensors: Tensors, op: Op) -> tuple[Sequence[Expr], Callable[[Indices], 
     # The dimensions of a head, and those of the keys, each become one loop.
     groups = [[dim for dim in dims[i] if dim not in dims[-1]] for i in (0, 2)]
     depth, keys = (tensors.new_loop(expr.product(extents[d] for d in group)) for group in groups)
-    inner = {}
+    inner: dict[int, Expr] = {}
     for group, loop in zip(groups, (depth, keys), strict=True):
         inner |= zip(group, indexing.unflatten(loop, [extents[d] for d in group]), strict=True)
 

@@ -93,13 +93,12 @@ class TritonAttention(DotTemplate[DotBlocks]):
         # The warps, the queries, the keys, the stages, and the most registers.
         if launch.value(self.m.extent) <= 2 * SMALLEST:
             shapes = [(4, 16, 128, 3, 0), (4, 16, 64, 2, 0)]
-        elif (
-            self.direct
-        ):  # One workgroup that fills an SM, or two that overlap each other's softmax.
+        elif self.direct and self.shape.score != self.shape.logit:  # A mask takes registers.
+            shapes = [(8, 128, 64, 2, 0), (4, 64, 64, 2, 0), (8, 128, 32, 3, 0)]
+        elif self.direct:
+            # One workgroup that fills an SM, or two, which hide each other's softmax.
             shapes = [(8, 128, 128, 3, 0), (8, 128, 64, 2, 128), (4, 64, 64, 3, 0)]
             shapes += [(8, 128, 128, 2, 0), (8, 128, 64, 3, 0), (4, 64, 64, 2, 168)]
-            if self.shape.score != self.shape.logit:  # A mask takes registers and shared memory.
-                shapes = [(8, 128, 64, 2, 0), (4, 64, 64, 2, 0), (8, 128, 32, 3, 0)]
         elif self.cuda:
             shapes = [(8, 128, 64, 3, 0), (4, 128, 32, 3, 0), (4, 64, 64, 2, 0)]
         elif self.target.subgroup_size == 64:
