@@ -6,6 +6,7 @@ Nothing here is a time. If `ptxas` is on PATH, it also assembles every PTX file.
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import tempfile
@@ -24,7 +25,8 @@ CONFIGS = 50
 
 def assemble(ptx: str, folder: Path) -> None:
     (folder / "k.ptx").write_text(ptx)
-    subprocess.run(["ptxas", "-arch=sm_90", "k.ptx", "-o", "k.cubin"], cwd=folder, check=True)
+    chip = re.findall(r"^\.target (\w+)", ptx, re.M)[0]
+    subprocess.run(["ptxas", f"-arch={chip}", "k.ptx", "-o", "k.cubin"], cwd=folder, check=True)
 
 
 def benchmark(name: str, folder: Path) -> None:

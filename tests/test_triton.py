@@ -1,5 +1,6 @@
 """The `triton` generator with no card: in the emulator, in Triton's interpreter, in an export."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -9,6 +10,7 @@ import by_hand
 import programs
 import pytest
 import support
+from test_devices import Bench
 
 from tilefarm.codegen import expr, generators, triton
 from tilefarm.codegen.expr import apply, cast, compare, select
@@ -16,6 +18,7 @@ from tilefarm.codegen.iree import bundle
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.codegen.llvm import amdgpu
 from tilefarm.codegen.space import Space
+from tilefarm.errors import InputError
 from tilefarm.workers import case, jobs
 
 needs_triton = pytest.mark.skipif(not triton.version(), reason="needs tilefarm[triton]")
@@ -205,6 +208,24 @@ def test_an_export_compiles_and_reads_back(target, text, changes, tmp_path):
         assert [
             each[".size"] for each in amdgpu.metadata(kernel.binary, site.name)[".args"]
         ] == words
+
+
+@needs_triton
+@pytest.mark.parametrize("kind", ["cuda", "hip"])
+def test_a_worker_launches_and_checks_one(kind, fake_gpus):
+    bench, dispatch = Bench(kind), by_hand.attention("?", 40, 16)
+    with contextlib.closing(bench.child):
+        kernel = built(dispatch, bench.info.target.name)
+        assert bench.measure(kernel, jobs.Problem(dispatch, by_hand.launch(35))).status == "ok"
+        other = jobs.Problem(by_hand.attention("?", 39, 16), by_hand.launch(35))
+        assert bench.measure(kernel, other).status == "wrong_result"
+
+
+def test_a_sweep_that_names_a_template_is_told_what_it_needs(tune):
+    with pytest.raises(
+        InputError, match=r"no template 'triton_softmax'. It needs tilefarm\[triton"
+    ):
+        tune(programs.softmax(8, 64), space={"template": ["triton_softmax"]})
 
 
 @needs_triton

@@ -18,6 +18,7 @@ from fake_driver import Status
 
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.codegen.native import instruments, peaks
+from tilefarm.workers.emulator import triton
 from tilefarm.workers.emulator.machine import Emulator, Fault, Span
 from tilefarm.workers.emulator.translate import NotEmulated
 
@@ -53,6 +54,8 @@ def _emulator(number):
         raise Status(NOT_SUPPORTED, f"{function.name} has no LLVM IR for the emulator to run")
     if image.record["generator"] == "iree":
         text = fake_iree.adapted(text, function.name)
+    elif image.record["generator"] == "triton":
+        text = triton.rewritten(text, image.subgroup_size)
     return Emulator(text, image.subgroup_size, function.name)
 
 
