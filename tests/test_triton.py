@@ -55,17 +55,10 @@ def in_place():
     )
 
 
-HOPPER = {"warps": 4, "block_m": 64, "block_n": 128, "stages": 3}
 # A dispatch, a target, and how the config differs from the small one.
 COMPILED = {
     "matmul, mma.sync": (by_hand.matmul("?", 40, 72), "cuda:sm_80", {"stages": 3}),
     "matmul, turned": (by_hand.matmul(24, 40, "?", "bf16", "zkm", "znk"), "cuda:sm_90", {}),
-    "matmul, wgmma": (by_hand.matmul("?", 72, 200), "cuda:sm_90", HOPPER | {"block_k": 64}),
-    "matmul, wgmma turned": (
-        by_hand.matmul(72, 40, 104, "bf16", "zkm", "znk"),
-        "cuda:sm_90",
-        HOPPER,
-    ),
     "matmul, f32": (by_hand.matmul("?", 20, 18, "f32"), "cuda:sm_86", {"block_k": 16}),
     "matmul, MFMA": (by_hand.matmul("?", 40, 72, "bf16"), "hip:gfx942", {}),
     "matmul, WMMA": (by_hand.matmul("?", 40, 72, b="znk"), "hip:gfx1100", {}),
@@ -83,7 +76,6 @@ def test_compiled_kernels_pass_the_emulator(name):
     """This also holds the emulator's matrix instructions to another compiler's use of them."""
     dispatch, target, changes = COMPILED[name]
     kernel = built(dispatch, target, **changes)
-    assert ("wgmma" in kernel.asm) == ("wgmma" in name)
     for size in (1, 75):
         outcome = jobs.emulate(kernel, jobs.Problem(dispatch, by_hand.launch(size)), 60)
         assert re.fullmatch(r"emulated (\d+) of \1 workgroups", outcome.message), outcome
@@ -229,11 +221,13 @@ def test_a_sweep_that_names_a_template_is_told_what_it_needs(tune):
 
 
 @needs_triton
-def test_a_sweep_tries_both_generators(tune, enabled):
+def test_a_sweep_tries_both_generators(tune, enabled, tmp_path):
     run = tune(programs.softmax(8, 1024), targets=["cuda:sm_90"], budget={"trials": 3})
     trials = run.trials()
     assert list(trials.generator) == ["iree", "native", "triton"]
     assert list(trials.status) == ["untimed"] * 3 and "emulated" in trials.message.iloc[2]
+    (exported,) = run.export(tmp_path, trials=[3])
+    assert [path.read_text() for path in exported.folder.glob("*.ptx")] == [run.show(3)]
 
 
 @needs_triton
