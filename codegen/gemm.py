@@ -8,7 +8,7 @@ from tilefarm.codegen.expr import Expr, const
 from tilefarm.codegen.native import structure
 
 # For each type of the operands, the types of the result that the libraries offer.
-_RESULTS = {"f16": ("f16", "f32"), "bf16": ("bf16", "f32"), "f32": ("f32",), "f64": ("f64",)}
+_RESULTS = {"f16": ("f16", "f32"), "bf16": ("bf16", "f32"), "f32": ("f32",)}
 
 
 @dataclass(frozen=True)

@@ -183,8 +183,8 @@ class Grid(Domain):
         """The parameters, in groups such that no constraint spans two."""
         groups = [{name} for name in self._values]
         for used, _ in self._constraints:
-            linked = set[str]().union(*(group for group in groups if group & used))
-            groups = [group for group in groups if not group & used] + [linked] * bool(linked)
+            if linked := set[str]().union(*(group for group in groups if group & used)):
+                groups = [*(group for group in groups if not group & used), linked]
         return [
             _Part(
                 {name: values for name, values in self._choices.items() if name in group},
@@ -214,7 +214,9 @@ class Grid(Domain):
     def _tables(self) -> list[list[Row]] | None:
         """Each part's rows, if all are listed."""
         tables = [part.rows for part in self._parts if part.rows is not None]
-        return [[]] if self._empty else tables if len(tables) == len(self._parts) else None
+        if self._empty:
+            return [[]]
+        return tables if len(tables) == len(self._parts) else None
 
     def listed(self, most: int) -> Sequence[Config] | None:
         if (tables := self._tables()) is None or math.prod(map(len, tables)) > most:

@@ -123,7 +123,7 @@ class _Writer:
         if self.graph.types[address] != "ptr":
             element = self.emit(f"getelementptr {kind}, {self.typed(memory)}, {place}")
             place = f"{self.pointer} {element}"
-        ending, marks = f", align {access.alignment}", "volatile " * access.volatile
+        ending, marks = f", align {access.alignment}", "volatile " if access.volatile else ""
         if access.ordering:
             known = access.scope in (_SCOPES if self.is_gpu else ["single_thread"])
             scope = f' syncscope("{_SCOPES[access.scope]}")' if known else ""

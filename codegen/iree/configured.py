@@ -34,11 +34,8 @@ def opaque(function: Op, layout: str) -> Dispatch:
     tensors, written = Tensors(), set()
     for subspan in descendants(function, "hal.interface.binding.subspan"):
         position, _ = tensors.buffer(subspan)
-        flags = (
-            subspan.attributes["descriptor_flags"].value
-            if "descriptor_flags" in subspan.attributes
-            else 0
-        )
+        attributes = subspan.attributes
+        flags = attributes["descriptor_flags"].value if "descriptor_flags" in attributes else 0
         if not flags & READ_ONLY:
             written.add(position)
     loops, buffers = (expr.loop(0, const(1)),), tuple(tensors.buffers)

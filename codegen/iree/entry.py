@@ -63,11 +63,9 @@ def parse_entries(text: str) -> list[Entry]:
     for found in re.findall(ENTRY_PATTERN, text):
         module = scalars.parse(found)
         op = next(scalars.children(module))
-        name, workloads = (
-            op.attributes["function_ref"].value,
-            len(op.regions[0].blocks[0].arguments),
-        )
-        entries.append(Entry(name, workloads - 1, readback.read_geometry(op)))
+        name = op.attributes["function_ref"].value
+        workloads = len(op.regions[0].blocks[0].arguments) - 1  # The first is the device.
+        entries.append(Entry(name, workloads, readback.read_geometry(op)))
     return entries
 
 

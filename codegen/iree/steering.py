@@ -118,18 +118,16 @@ class Steering(Family):
         inner = next((name for name in ("subgroup", "thread") if name in self.lists), None)
         if inner is None:
             return Fraction(1)
-        return Fraction(math.prod(self._growth(config, "workgroup"))) / math.prod(
-            self._growth(config, inner)
-        )
+        tile, share = (math.prod(self._growth(config, name)) for name in ("workgroup", inner))
+        return Fraction(tile) / share
 
     def fits(self, config: Config) -> bool:
         for name, outer in _LISTS.items():
             pairs = zip(self._sizes(config, outer or ""), self._sizes(config, name), strict=False)
             if not self.reduces and any(whole and part and whole % part for whole, part in pairs):
                 return False
-        vectors = self._sizes(config, "vector_common_parallel") + self._sizes(
-            config, "vector_reduction"
-        )
+        vectors = self._sizes(config, "vector_common_parallel")
+        vectors += self._sizes(config, "vector_reduction")
         if math.prod(filter(None, vectors)) > MOST_VECTOR_ELEMENTS:
             return False
         subgroup = re.search(r"subgroup_size = (\d+)", self.choice.translation_info)
@@ -170,7 +168,7 @@ class Steering(Family):
             info = re.sub(_STAGES, f"prefetch_num_stages = {config['prefetch_stages']}", info)
         if "peeling" in config:
             pipeline = info.partition(", {")[0].removesuffix(">") if ", {" in info else info[:-1]
-            info = f"{pipeline}{f', {{{_PEELING}}}' * bool(config['peeling'])}>"
+            info = f"{pipeline}, {{{_PEELING}}}>" if config["peeling"] else f"{pipeline}>"
         return info
 
     def source(self, config: Config) -> str:

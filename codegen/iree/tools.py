@@ -54,7 +54,7 @@ class Output:
 
 def tool(name: str) -> Path:
     """A program of the iree-base-compiler package, which puts only some of them on PATH."""
-    spec = importlib.util.find_spec("iree") and importlib.util.find_spec("iree.compiler")
+    spec = importlib.util.find_spec("iree.compiler") if importlib.util.find_spec("iree") else None
     if not spec or not spec.origin:
         raise TilefarmError(f"{name} is missing: install the package iree-base-compiler")
     return Path(spec.origin).with_name("_mlir_libs") / name

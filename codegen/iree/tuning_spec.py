@@ -69,7 +69,7 @@ def _applies(text: str, site: Site, config: Config, flags: Iterable[str]) -> boo
             output = tools.iree_compile(
                 site.source.encode(), [*flags, library, *phases, "--mlir-print-local-scope"]
             )
-        except CompileError:
+        except CompileError:  # IREE refuses the spec. `write` names the dispatch as left out.
             return False
     return family_of(site, config).lowering_config(config) in output.data.decode()
 

@@ -31,6 +31,6 @@ def marked(sites: Sequence[Site], bindings: Mapping[str, Set[int]]) -> list[Site
     found = []
     for site, sizes in pairs:
         streamed = tuple(buffer for buffer, size in sizes.items() if SMALLEST <= size <= LARGEST)
-        dispatch = site.dispatch and replace(site.dispatch, streamed=streamed)
+        dispatch = replace(site.dispatch, streamed=streamed) if site.dispatch else None
         found.append(replace(site, dispatch=dispatch))
     return found

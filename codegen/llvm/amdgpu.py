@@ -153,8 +153,9 @@ class AmdgpuBuilder(GpuBuilder):
         self.function.attributes.add(f'"amdgpu-flat-work-group-size"="{sizes}"')
         if least := self.config.get("waves_per_eu"):
             self.function.attributes.add(f'"amdgpu-waves-per-eu"="{least}"')
-        for argument in self.function.args if self.config.get("preload") else ():
-            argument.add_attribute("inreg")  # The hardware puts as many as fit into registers.
+        if self.config.get("preload"):
+            for argument in self.function.args:
+                argument.add_attribute("inreg")  # The hardware puts as many as fit into registers.
         binary, text, asm = assemble(self.finish(), self.target)
         resources = resources_of(binary)
         return Kernel("native", self.symbol, self.geometry, binary, text, asm, resources=resources)

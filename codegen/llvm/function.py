@@ -80,14 +80,16 @@ class Function:
             phi.add_incoming(b, no_block)
         return merged
 
-    def each(self, start: Index, stop: Index, step: Index, body: Callable[[Index], Any]) -> None:
+    def each(
+        self, start: Index, stop: Index, step: Index, body: Callable[[Index], Any], unroll: int = 1
+    ) -> None:
         """`for i in range(start, stop, step): body(i)`."""
 
         def once(i: Index, carried: Values) -> Values:
             body(i)
             return carried
 
-        self.fold(start, stop, step, once, [])
+        self.fold(start, stop, step, once, [], unroll)
 
     def fold(
         self,

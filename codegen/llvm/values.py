@@ -105,7 +105,7 @@ class Flag:
 
     def __and__(self, other: Condition) -> Condition:
         if isinstance(other, bool):
-            return other and self
+            return self if other else False
         return Flag(self.code, self.code.and_(self.value, other.value))
 
     def __bool__(self) -> bool:

@@ -185,8 +185,8 @@ class Point:
         top, bottom = node.args
         if self.body.division == "reciprocal" and _divides_an_index(node):
             signed = node.op.endswith("si")
-            results = scalar.divide_index(self.b, self.value(top), self.value(bottom), signed)
-            return results[node.op.startswith("rem")]
+            whole, rest = scalar.divide_index(self.b, self.value(top), self.value(bottom), signed)
+            return rest if node.op.startswith("rem") else whole
         if not self._varies(node):
             return scalar.operate(self.b, node.op, self.value(top), self.value(bottom))
         divisor = self.vector(bottom)

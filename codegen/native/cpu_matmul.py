@@ -8,9 +8,7 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices, Config
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.cpu import CpuBuilder
-from tilefarm.codegen.llvm.values import (
-    bytes_of,
-)
+from tilefarm.codegen.llvm.values import bytes_of
 from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.cpu_blocks import Settings, Writer
 from tilefarm.codegen.native.structure import Contraction
@@ -72,7 +70,8 @@ class CpuMatmul(Template[Settings]):
         """The elements of stack that the sums, packed a and packed b take."""
         tile_m = min(s.tile_m, self.shape.m.extent.static or s.tile_m)
         sums = (s.register_m if self.single_block(s) else tile_m) * s.tile_n
-        return sums, s.pack_a * s.register_m * self.a_pitch(s), s.pack_b * self.block(s) * s.tile_n
+        packed_a = s.register_m * self.a_pitch(s) if s.pack_a else 0
+        return sums, packed_a, self.block(s) * s.tile_n if s.pack_b else 0
 
     def legal(self, s: Settings) -> bool:
         stack = sum(self.buffers(s)) * bytes_of(self.element)

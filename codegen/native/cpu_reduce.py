@@ -68,12 +68,8 @@ class CpuReduce(Template[Settings]):
         return -(-(self.shape.column.extent.static or 0) // s.vector_width) * s.vector_width
 
     def _kept_bytes(self, s: Settings) -> int:
-        return (
-            s.register_m
-            * s.register_n
-            * self._pitch(s)
-            * max(4, self.widest(self.dispatch.reductions))
-        )
+        element_bytes = max(4, self.widest(self.dispatch.reductions))
+        return s.register_m * s.register_n * self._pitch(s) * element_bytes
 
     def tiles(self, s: Settings) -> Tiles:
         tile_n = s.steps * s.register_n * self.shape.outputs(s.vector_width)

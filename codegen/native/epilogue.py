@@ -164,10 +164,9 @@ def through_shared_memory(
             parts = [read(part, row, start) for part in range(shares.slices)]
             column.finish(in_tile, reduce(b.code.fadd, parts))
 
-    def finish_pass(first: int, offset: Index, nothing: Values) -> Values:
+    def finish_pass(first: int, offset: Index) -> None:
         row = b.thread() // across + offset
         b.when(rows % stride == 0 or row < rows, partial(finish, first, row))
-        return nothing
 
     run = min(unit.run, QUAD)
     for first in range(0, shares.tall, tall):
@@ -183,4 +182,4 @@ def through_shared_memory(
         b.barrier()
         passes = -(-rows // stride)
         unroll = passes if passes * len(columns) <= 16 else 1
-        b.fold(0, rows, stride, partial(finish_pass, first), [], unroll)
+        b.each(0, rows, stride, partial(finish_pass, first), unroll)

@@ -23,6 +23,7 @@ from tilefarm.codegen.native.matrix_guesses import guesses
 from tilefarm.codegen.native.pipeline import StagedSettings, StagedTemplate
 from tilefarm.codegen.native.stage import Stage
 from tilefarm.codegen.native.structure import Contraction
+from tilefarm.codegen.native.tiling import tile_counts
 from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
@@ -126,7 +127,7 @@ class GpuMatrix(StagedTemplate[Settings]):
         group = body.b.group()
         if s.dies == 1:
             return group
-        count = math.prod((body.extent(x) + (n - 1)) // n for x, n in self.tiles(s).items())
+        count = math.prod(tile_counts(body, self.tiles(s)))
         die = group % s.dies
         return die * (count // s.dies) + least(die, count % s.dies) + group // s.dies
 
@@ -150,10 +151,9 @@ class GpuMatrix(StagedTemplate[Settings]):
         return self.target.has_direct_loads and gapless and self.slots(s) > 1
 
     def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
-        tiles = math.prod(-(-extent(loop) // tile) for loop, tile in self.tiles(s).items())
         return (
             super().sensible(s, extent)
-            and (s.split_k == 1 or tiles <= ENOUGH_TILES)
+            and (s.split_k == 1 or self.tile_count(s, extent) <= ENOUGH_TILES)
             and (not s.turn or any(layout.patch > 1 for layout in self.layouts(s)))
         )
 

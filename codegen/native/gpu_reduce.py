@@ -76,9 +76,8 @@ class GpuReduce(Template[Settings]):
         target = self.target
         sizes = [bytes_of(scalar.register_type(r.dtype)) for r in self.dispatch.reductions]
         slots = shared_slots(s.reduction, s.workgroup_size, s.lanes, s.subgroups)
-        shared = slots * s.tile_m * self.shape.outputs(s.vector_width) * sum(sizes) + 16 * len(
-            sizes
-        )
+        totals = slots * s.tile_m * self.shape.outputs(s.vector_width)
+        shared = totals * sum(sizes) + 16 * len(sizes)
         registers = s.tile_m * s.vector_width * max(sizes) // 4 + 32
         return (
             all(map(is_power_of_two, (s.vector_width, s.lanes)))

@@ -10,7 +10,6 @@ from typing import Self
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.domain import Choices
 from tilefarm.codegen.expr import Expr
-from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
 from tilefarm.codegen.llvm.values import Index, Value, bytes_of
 from tilefarm.codegen.native import scalar, structure
@@ -98,15 +97,14 @@ class GpuTranspose(Template[Settings]):
         def cover(visit: Callable[[Index, Index], None], rows_first: bool) -> None:
             """Visit each cell of the tile that is inside the loops, with one thread to a cell."""
 
-            def once(first: Index, nothing: Values) -> Values:
+            def once(first: Index) -> None:
                 cell = first + b.thread()
                 row, column = cell // s.tile_n, cell % s.tile_n
                 if rows_first:
                     row, column = cell % s.tile_m, cell // s.tile_m
                 b.when((row < rows) & (column < columns), lambda: visit(row, column))
-                return nothing
 
-            b.fold(0, s.tile_m * s.tile_n, s.workgroup_size, once, [], unroll=4)
+            b.each(0, s.tile_m * s.tile_n, s.workgroup_size, once, unroll=4)
 
         cover(read, rows_first=True)
         b.barrier()

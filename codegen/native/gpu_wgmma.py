@@ -24,7 +24,7 @@ from tilefarm.codegen.native.panels import Operand, Panels, gathered, strided
 from tilefarm.codegen.native.ring import ChunkCopier, Cursor, Ring, TensorCopier, aligned_size
 from tilefarm.codegen.native.structure import Contraction, contraction
 from tilefarm.codegen.native.template import Template, is_power_of_two
-from tilefarm.codegen.native.tiling import Tiles, grouped_origins, untiled
+from tilefarm.codegen.native.tiling import Tiles, grouped_origins, tile_counts, untiled
 from tilefarm.codegen.native.warp_epilogue import WarpEpilogue
 from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
@@ -186,7 +186,7 @@ class GpuWgmma(Template[Settings]):
     def sensible(self, s: Settings, extent: Callable[[Expr], int]) -> bool:
         m, n, k = (extent(loop) for loop in (self.shape.m, self.shape.n, self.shape.k))
         tiles = self.tiles(s)
-        groups = s.cluster * math.prod(-(-extent(loop) // tile) for loop, tile in tiles.items())
+        groups = s.cluster * self.tile_count(s, extent)
         chunks = sum(panels.size for panels in self.panels(s)) // 16
         return (
             tiles[self.shape.m] <= max(2 * m - 1, SLAB)
@@ -209,7 +209,6 @@ class GpuWgmma(Template[Settings]):
                 "workgroup_size": size,
                 "register_m": slabs,
                 "stages": stages,
-            } | {
                 "block_n": columns,
                 "block_k": 64,
                 "swizzle": 128 if columns % 64 == 0 else 64,
@@ -280,8 +279,9 @@ class _Workgroup:
     def init_barriers(self) -> None:
         b, s, warps = self.b, self.s, WARPGROUP // WARP
         self.ring.init(self.copier.arrivals, s.consumers // s.turns * warps)
-        for turn in range(s.turns if s.turns > 1 else 0):
-            b.init_barrier(self.turn_barrier(turn), warps)
+        if s.turns > 1:
+            for turn in range(s.turns):
+                b.init_barrier(self.turn_barrier(turn), warps)
         b.fence_async()
 
     def turn_barrier(self, turn: Index) -> Value:
@@ -293,11 +293,8 @@ class _Workgroup:
     ) -> None:
         """Visit some of this workgroup's tiles, with the number of each among those."""
         b, s, body, tiles = self.b, self.s, self.body, self.template.tiles(self.s)
-        mine, rank, clusters = (
-            b.group() // s.cluster,
-            b.group() % s.cluster,
-            s.workgroups // s.cluster,
-        )
+        mine, rank = b.group() // s.cluster, b.group() % s.cluster
+        clusters = s.workgroups // s.cluster
         along, size = (
             (self.shape.n, s.block_n) if s.multicast == "left" else (self.shape.m, s.block_m)
         )
@@ -309,7 +306,7 @@ class _Workgroup:
         if not s.workgroups:
             tile(0)
             return
-        total = math.prod(ceil_div(body.extent(loop), tile) for loop, tile in tiles.items())
+        total = math.prod(tile_counts(body, tiles))
         b.each(first, ceil_div(total - mine, clusters), every, tile)
 
     def fill(self, origin: Mapping[Expr, Index], block: Index, at: Cursor) -> None:

@@ -14,20 +14,21 @@ _THREADS, _LOADS, _WORDS = 256, 4, 4
 FLUSH_STEP_BYTES = _THREADS * _LOADS * _WORDS * 4  # what one workgroup reads
 
 
-def _builder(target: Target, symbol: str, threads: int, groups: int) -> Builder:
+def fixed_launch(target: Target, symbol: str, bindings: int, threads: int, groups: int) -> Builder:
+    """The builder of a kernel that belongs to no dispatch, and is always launched alike."""
     subgroup = target.subgroup_size if target.is_gpu else None
     geometry = Geometry((threads, 1, 1), subgroup, (const(groups), const(1), const(1)))
-    return BUILDERS[target.kind](target, symbol, 1, 0, geometry)
+    return BUILDERS[target.kind](target, symbol, bindings, 0, geometry)
 
 
 def empty(target: Target) -> Kernel:
     """A kernel that takes one pointer and returns at once, in one subgroup."""
-    return _builder(target, EMPTY, target.subgroup_size, 1).compile()
+    return fixed_launch(target, EMPTY, 1, target.subgroup_size, 1).compile()
 
 
 def flush(target: Target, size: int) -> Kernel:
     """A kernel that reads `size` bytes of zeros. It leaves no line to be written back."""
-    b = _builder(target, FLUSH, _THREADS, size // FLUSH_STEP_BYTES)
+    b = fixed_launch(target, FLUSH, 1, _THREADS, size // FLUSH_STEP_BYTES)
     kind, first = shaped(I32, _WORDS), b.group() * (_THREADS * _LOADS) + b.thread()
     places = [b.offset(b.bindings[0], kind, first + i * _THREADS) for i in range(_LOADS)]
     words = [word for place in places for word in b.lanes(b.load(place, kind, 16))]

@@ -141,6 +141,7 @@ class AsyncLoop:
         # AMD counts single loads. A subgroup may have no part in a block's last pass.
         loads = sum(stage.layout.vectors // b.threads for stage in self.stages)
         b.await_loads(newer * loads if steady else 0)
-        for stage in () if steady else self.stages:
-            stage.clear(k0)
+        if not steady:
+            for stage in self.stages:
+                stage.clear(k0)
         b.barrier_with_loads_under_way()

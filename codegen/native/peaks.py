@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from tilefarm.codegen import attention, dtypes, expr, native
 from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store
 from tilefarm.codegen.expr import Expr, const
-from tilefarm.codegen.kernel import Geometry, Kernel
+from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import matrix
 from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.gpu import GpuBuilder
-from tilefarm.codegen.llvm.lowerings import BUILDERS
 from tilefarm.codegen.llvm.values import F32, I16, Index, literal, raw, shaped
 from tilefarm.codegen.native import scalar, structure
 from tilefarm.codegen.native.gpu_matrix import matrix_type
+from tilefarm.codegen.native.instruments import fixed_launch
 from tilefarm.codegen.targets import Target
 
 NAME = "tilefarm_peak"
@@ -105,9 +105,7 @@ def _streams(target: Target, limit: str) -> list[Probe]:
 def _arithmetic(target: Target, limit: str) -> Probe:
     """The probe of one limit of arithmetic: independent chains of multiply-adds in registers."""
     threads, groups = (256, 4096) if target.is_gpu else (1, 64)
-    subgroup = target.subgroup_size if target.is_gpu else None
-    geometry = Geometry((threads, 1, 1), subgroup, (const(groups), const(1), const(1)))
-    b = BUILDERS[target.kind](target, NAME, 2, 0, geometry)
+    b = fixed_launch(target, NAME, 2, threads, groups)
     # AMD's chips reach their peak only with two multiply-adds in one instruction.
     width = {"cpu": target.vector_bytes // 4, "cuda": 1, "hip": 2}[target.kind]
     chains = 16 if target.is_gpu else 12

@@ -107,7 +107,8 @@ class StagedTemplate(Template[Settings]):
             return False
         layouts, slots = self.layouts(s), self.slots(s)
         words = sum(x.vectors * -(-x.vector * bytes_of(x.element) // 4) for x in layouts)
-        registers = self.working_registers(s) + (slots == 1) * words // s.workgroup_size
+        in_transit = words // s.workgroup_size if slots == 1 else 0
+        registers = self.working_registers(s) + in_transit
         return (
             s.stages <= max(2, slots)
             and slots * sum(layout.size for layout in layouts) <= self.target.shared_bytes

@@ -65,7 +65,7 @@ _CASTS = {
     "trunci": "trunc",
     **{name: name for name in ("sitofp", "uitofp", "fptosi", "fptoui")},
 }
-_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
 def register_type(dtype: str) -> Type:
@@ -143,7 +143,7 @@ def compare(b: Builder, op: str, predicate: str, left: Value, right: Value) -> V
         emit = b.code.icmp_unsigned if predicate[0] == "u" else b.code.icmp_signed
     else:
         emit = b.code.fcmp_unordered if predicate[0] == "u" else b.code.fcmp_ordered
-    return emit(_RELATIONS.get(predicate[-2:], predicate), left, right)
+    return emit(RELATIONS.get(predicate[-2:], predicate), left, right)
 
 
 def identity(op: str, dtype: str, width: int) -> Value:

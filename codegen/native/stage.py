@@ -106,8 +106,10 @@ class Stage:
     def clear(self, k0: Index) -> None:
         """Zero what this thread's direct loads, which have landed, put past the end of `k`."""
         b, layout = self.b, self.layout
+        if divides(layout.block, layout.k):
+            return
         zeros = literal(layout.element, 0, layout.chunk)
-        for first in () if divides(layout.block, layout.k) else self._passes:
+        for first in self._passes:
             cell = self._swizzled(self._cell(first))
             outside = k0 + cell.step + cell.on >= self.body.extent(layout.k)
             place = self._in_order(b.thread(), first)

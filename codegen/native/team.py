@@ -22,7 +22,8 @@ _IN_REGISTERS = ("shuffle", "dpp")
 
 def strategies(target: Target) -> tuple[str, ...]:
     """The ways in which a team can combine its parts on this target."""
-    return ("shuffle", "tree", "serial", *["dpp"] * (target.kind == "hip"))
+    common = ("shuffle", "tree", "serial")
+    return (*common, "dpp") if target.kind == "hip" else common
 
 
 def shared_slots(strategy: str, threads: int, lanes: int, subgroups: int) -> int:

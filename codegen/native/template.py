@@ -109,10 +109,11 @@ class Template(Family, Generic[Settings]):
         s, extent = self.read(config), partial(_extent, launch)
         if not self.fits(config) or not self.sensible(s, extent):
             return False
-        if self.target.is_gpu:
-            return True
-        groups = math.prod(-(-extent(loop) // tile) for loop, tile in self.tiles(s).items())
-        return groups >= self.fewest_workgroups(launch)
+        return self.target.is_gpu or self.tile_count(s, extent) >= self.fewest_workgroups(launch)
+
+    def tile_count(self, s: Settings, extent: Callable[[Expr], int]) -> int:
+        """How many tiles cover the loops, at the size being tuned."""
+        return math.prod(-(-extent(loop) // tile) for loop, tile in self.tiles(s).items())
 
     def fewest_workgroups(self, launch: Launch) -> int:
         """The fewest workgroups that a promising CPU config has.

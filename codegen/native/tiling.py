@@ -1,11 +1,9 @@
 """Cuts loops into workgroups, and walks along them by vectors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.builder import Builder
-from tilefarm.codegen.llvm.function import Values
 from tilefarm.codegen.llvm.values import Index, ceil_div, least
 from tilefarm.codegen.native.body import Body, Lanes
 from tilefarm.codegen.native.structure import divides
@@ -33,9 +31,14 @@ def split(flat: Index, extents: Sequence[Index]) -> list[Index]:
     return coordinates[::-1]
 
 
+def tile_counts(body: Body, tiles: Tiles) -> Iterator[Index]:
+    """How many tiles cover each loop."""
+    return (ceil_div(body.extent(loop), tile) for loop, tile in tiles.items())
+
+
 def origins(body: Body, tiles: Tiles, number: Index | None = None) -> dict[Expr, Index]:
     """Where the tile of this `number`, or else this workgroup's, starts in each loop."""
-    counts = [ceil_div(body.extent(loop), tile) for loop, tile in tiles.items()]
+    counts = list(tile_counts(body, tiles))
     positions = split(body.b.group() if number is None else number, counts)
     return {loop: at * tile for (loop, tile), at in zip(tiles.items(), positions, strict=True)}
 
@@ -69,7 +72,7 @@ def lanes_at(body: Body, loop: Expr, start: Index, width: int) -> Lanes:
 
 
 def walk(
-    b: Builder, loop: Expr, length: Index, width: int, visit: Callable[[Index, Lanes], Any]
+    b: Builder, loop: Expr, length: Index, width: int, visit: Callable[[Index, Lanes], None]
 ) -> None:
     """One thread visits `length` steps of `loop`: whole vectors, then what is left over.
 
@@ -78,9 +81,4 @@ def walk(
     whole = length // width * width
     b.each(0, whole, width, lambda i: visit(i, Lanes(loop, width)))
     if not divides(width, loop):
-
-        def rest() -> Values:
-            visit(whole, Lanes(loop, width, length - whole))
-            return []
-
-        b.when(whole < length, rest)
+        b.when(whole < length, lambda: visit(whole, Lanes(loop, width, length - whole)))

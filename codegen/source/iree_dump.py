@@ -65,13 +65,9 @@ def describe(text: str, path: str) -> Dump:
 
     try:
         module = scalars.parse(text)
-        functions, entries = (
-            list(scalars.descendants(module, "func.func")),
-            entry.parse_entries(text),
-        )
-        if [scalars.symbol(f) for f in functions] != [each.name for each in entries[:2]] or entries[
-            1:
-        ]:
+        functions = list(scalars.descendants(module, "func.func"))
+        entries = entry.parse_entries(text)
+        if len(entries) != 1 or list(map(scalars.symbol, functions)) != [entries[0].name]:
             raise Unsupported("a dump should hold one function, and its dispatch_config")
         layout = _layout(_text(functions[0]))
         dispatch, tensors = configured.opaque(functions[0], layout), Tensors()

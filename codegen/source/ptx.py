@@ -42,7 +42,9 @@ def declared_size(text: str, name: str) -> tuple[int, ...]:
 
 def completed(text: str, target: Target) -> tuple[str, list[str]]:
     """PTX that assembles, and what was done to it. It asks for as old a driver as it can."""
-    for older in () if re.search(r"(?m)^[ \t]*\.version\b", text) else _OLDER_VERSIONS:
+    if re.search(r"(?m)^[ \t]*\.version\b", text):  # Its own version stays.
+        return _with_header(text, target, NEWEST_VERSION)
+    for older in _OLDER_VERSIONS:
         with contextlib.suppress(CompileError):  # An error of its own shows at the newest version.
             attempt = _with_header(text, target, older)
             nvptx.assemble(attempt[0].encode(), target.chip)
@@ -84,7 +86,8 @@ def check(unit: Unit, text: str, symbol: str) -> None:
     unit.check_signature(found)
     if (size := declared_size(text, symbol)) and unit.recipe.workgroup_size:
         exact = ".reqntid" in directives
-        if unit.size != (*size, 1, 1)[:3] if exact else math.prod(unit.size) > math.prod(size):
+        fits = unit.size == (*size, 1, 1)[:3] if exact else math.prod(unit.size) <= math.prod(size)
+        if not fits:
             allowed = f"{'only' if exact else 'at most'} {list(size)}"
             raise CompileError(f"{symbol} allows {allowed} threads, not {list(unit.size)}")
 
