@@ -96,6 +96,15 @@ def test_the_emulator_finds_a_wrong_kernel_and_owns_up_to_one_that_it_cannot_run
         assert outcome.status == status and said in outcome.message
 
 
+@needs_triton
+def test_wgmma_with_no_proxy_fence_passes_as_triton_3_6_writes_it():
+    dispatch = by_hand.matmul("?", 32, 96, batch=1)
+    kernel = built(dispatch, "cuda:sm_90", warps=4, block_m=64, stages=3)
+    bare = dataclasses.replace(kernel, llvm=re.sub(r".*call .*fence\.proxy.*\n", "", kernel.llvm))
+    assert "wgmma" in bare.llvm
+    support.check(bare, dispatch, by_hand.launch(40), "cuda:sm_90")
+
+
 def every_op():
     """Rows less their sum, so that the dispatch is of softmax's kind, beside each op's result."""
     w = by_hand.Writer(m=3, n=40, j=40)

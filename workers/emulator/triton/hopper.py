@@ -1,14 +1,16 @@
-"""Triton's `wgmma`, respelt as our own template writes it. Its operands are in shared memory."""
+"""Triton's `wgmma`, respelt as our own template writes it, where the two differ."""
 
 import re
 from collections.abc import Sequence
 
 from tilefarm.workers.emulator.triton.function import Function
 
+_PROXY_FENCE = "fence.proxy.async.shared::cta;"
 _INTRINSICS = {
-    "nvvm.fence.proxy.async.shared_cta": "fence.proxy.async.shared::cta;",
-    "nvvm.wgmma.fence.sync.aligned": "wgmma.fence.sync.aligned;",
-    "nvvm.wgmma.commit_group.sync.aligned": "wgmma.commit_group.sync.aligned;",
+    "nvvm.fence.proxy.async.shared_cta": [_PROXY_FENCE],
+    # Triton 3.6 puts no proxy fence between `cp.async` and `wgmma`, whatever the config.
+    "nvvm.wgmma.fence.sync.aligned": [_PROXY_FENCE, "wgmma.fence.sync.aligned;"],
+    "nvvm.wgmma.commit_group.sync.aligned": ["wgmma.commit_group.sync.aligned;"],
 }
 _WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned \d+;")
 _MULTIPLY = re.compile(r"(wgmma\.mma_async\S+f16 \{[^}]*\}), \$(\d+), \$\d+, (\$?\d+), (.*)")
@@ -49,8 +51,8 @@ def _multiply(f: Function, head: str, left: str, adds: str, rest: str) -> bool:
 
 def define(f: Function) -> bool:
     """Write the function's body, or return False."""
-    if text := _INTRINSICS.get(f.call.name):
-        f.lines.append(f'call void asm sideeffect "{text}", ""()')
+    if texts := _INTRINSICS.get(f.call.name):
+        f.lines += [f'call void asm sideeffect "{text}", ""()' for text in texts]
         return f.give()
     if wait := _WAIT.search(f.call.name):
         return _wait(f, wait[0])
