@@ -7,7 +7,7 @@ import importlib.metadata
 from pathlib import Path
 
 import tilefarm
-from tilefarm import registry
+from tilefarm import codegen, registry, workers
 from tilefarm.codegen.revision import REVISION
 
 KERNELS = "kernel revision"  # Runs that do not have it are of revision 1.
@@ -18,9 +18,9 @@ PACKAGES = ("llvmlite", "iree-base-compiler", "iree-base-runtime", "nvidia-cuda-
 @functools.cache
 def code() -> str:
     """A hash of what workers run. It tells two checkouts of one version apart."""
-    digest, package = hashlib.sha256(), Path(tilefarm.__file__).parent
-    for folder in ("codegen", "workers"):
-        for path in sorted((package / folder).rglob("*")):
+    digest = hashlib.sha256()
+    for package in (codegen, workers):
+        for path in sorted(Path(*package.__path__).rglob("*")):
             if path.suffix in (".py", ".ll"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
