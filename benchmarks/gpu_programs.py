@@ -78,8 +78,9 @@ def _compare_model(folder: Path, small: bool, info: DeviceInfo) -> dict[str, Any
 
 
 def _jobs(folder: Path, sizes: dict[str, list[int]], small: bool) -> Iterator[tuple[str, Any]]:
+    slow = [("linear", 1)] if small else SLOW_BASELINES  # The fake driver emulates each thread.
     for name, listed in sizes.items():
-        for size in (size for size in listed if (name, size) not in SLOW_BASELINES):
+        for size in (size for size in listed if (name, size) not in slow):
             yield f"{name} {size}", partial(_compare_row, folder, name, size)
     yield "model", partial(_compare_model, folder, small)
 

@@ -171,11 +171,14 @@ def _hidden_arguments():
 
 
 def _definition(name, arguments):
-    """A function that does what this call of `llvm.amdgcn.NAME` does, if the emulator lacks one."""
+    """A function that does what this call of an intrinsic does, if the emulator lacks one."""
     numbers = [int(n) for n in re.findall(r"i32 (-?\d+)(?:,|$)", arguments)]
     kind, none = "float" if name.endswith(".f32") else "i32", [False] * 64
     if name == "mfma.f32.16x16x4f32":
         return _mfma_f32()
+    if name == "rsqrt.approx.f":
+        lines = ["%root = call float @llvm.sqrt.f32(float %x)", "%r = fdiv float 1.0, %root"]
+        return "float", "float %x", [*lines, "ret float %r"]
     if name == "implicitarg.ptr":
         return _hidden_arguments()
     if name in ("update.dpp.f32", "update.dpp.i32"):
@@ -227,7 +230,7 @@ def _alone(text, name):
 def _masked(name, action, vector, space):
     """A masked access as one plain access for each element, which the emulator then checks."""
     count, element = re.findall(r"\w+", vector)[::2]
-    pointer, mask = f"ptr addrspace({space})", f"<{count} x i1>"
+    pointer, mask = f"ptr addrspace({space})", f"<{count} x i8>"
     scattered, loads = action in ("gather", "scatter"), action in ("gather", "load")
     places = f"<{count} x {pointer}>" if scattered else pointer
     taken = [f"{places} %places", f"{mask} %mask"]
@@ -242,7 +245,8 @@ each:
   %i = phi i32 [0, %start], [%next, %done]
   %so.far = phi {vector} [%values, %start], [%result, %done]
   %old = extractelement {vector} %so.far, i32 %i
-  %wanted = extractelement {mask} %mask, i32 %i
+  %byte = extractelement {mask} %mask, i32 %i
+  %wanted = trunc i8 %byte to i1
   br i1 %wanted, label %access, label %done
 access:
   %place = {place} {places} %places, i32 %i
@@ -266,6 +270,15 @@ def _without_masks(text):
         found = re.search(r"@llvm\.masked\.(load|store|gather|scatter)\.[\w.]+p(\d)", line[0])
         return _masked(found[0], found[1], line[1], found[2]) if found else line[0]
 
+    def widened(call):
+        """LLVM aborts where AVX-512 code passes a mask of one bit to a function."""
+        before, count, mask, name = *call.groups(), f"%fake.mask{call.start()}"
+        return (
+            f"{name} = zext <{count} x i1> {mask} to <{count} x i8>\n{before}<{count} x i8> {name}"
+        )
+
+    masked = r"(?m)^(.*\bcall .*@llvm\.masked\..*)<(\d+) x i1> (<[^>]*>|splat \(.*?\)|[^,)]+)"
+    text = re.sub(masked, widened, text)
     return re.sub(declared, defined, text).replace("@llvm.masked.", "@fake.masked.")
 
 
@@ -307,7 +320,7 @@ def adapted(text, name):
         function = defined.setdefault((result, body), f"@fake.{len(defined)}")
         return f"{call[1]}{function}({call[3]})"
 
-    text = re.sub(r"(\bcall [^@\n]*)@llvm\.amdgcn\.([\w.]+)\((.*)\)", replaced, text)
+    text = re.sub(r"(\bcall [^@\n]*)@llvm\.(?:amdgcn|nvvm)\.([\w.]+)\((.*)\)", replaced, text)
     functions = (f"define internal {kind} {each}{body}" for (kind, body), each in defined.items())
     return "\n".join(
         [text, *functions, "@fake.hidden = internal global [64 x i32] zeroinitializer"]
