@@ -6,7 +6,8 @@ import support
 
 from tilefarm.codegen import codec, native
 from tilefarm.codegen.dispatch import Launch
-from tilefarm.codegen.iree import calls, entry
+from tilefarm.codegen.iree import calls, entry, tools
+from tilefarm.codegen.kernel import CompileError
 from tilefarm.codegen.program import Program
 from tilefarm.errors import InputError
 from tilefarm.workers import case
@@ -60,6 +61,20 @@ def test_what_cannot_be_expressed_has_a_reason():
     assert matmul.dispatch is not None
     assert sort.dispatch is None or sort.dispatch.stores == ()
     assert "iree_linalg_ext.sort" in sort.reason
+
+
+def test_a_dispatch_that_iree_cannot_configure_says_so_and_spares_the_others(monkeypatch):
+    real = tools.iree_compile
+
+    def failing_on_a_sort(source, flags, *name):
+        if "--compile-to=executable-configurations" in flags and b"_ext.sort" in source:
+            raise CompileError("error: no pipeline fits")
+        return real(source, flags, *name)
+
+    monkeypatch.setattr(tools, "iree_compile", failing_on_a_sort)
+    matmul, sort = support.extract.__wrapped__(programs.with_a_sort(16)).sites
+    assert matmul.choice and not matmul.reason
+    assert sort.choice is None and sort.reason.endswith("IREE fails on it: error: no pipeline fits")
 
 
 def test_bad_mlir_is_reported_with_its_file_and_line():

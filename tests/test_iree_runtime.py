@@ -13,6 +13,7 @@ from test_devices import bench as bench
 
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.source import hiprtc
+from tilefarm.errors import TilefarmError
 from tilefarm.workers import forwarding, profile, runtime
 
 pytest.importorskip("iree.runtime")
@@ -72,6 +73,18 @@ def test_a_forwarding_library_gives_its_own_symbols_and_those_of_the_one_behind(
     )
     library = ctypes.CDLL("libfront.so")
     assert (library.rand(), library.abs(-7)) == (42, 7)
+
+
+def test_a_hiprtc_that_does_not_load_says_why(monkeypatch, tmp_path):
+    def load(name):
+        raise OSError("libamd_comgr.so: cannot open shared object file")
+
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libhiprtc.so").touch()
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.setattr(hiprtc.ctypes, "CDLL", load)
+    with pytest.raises(TilefarmError, match=r"libhiprtc\.so does not load: libamd_comgr"):
+        hiprtc._library.__wrapped__()
 
 
 def test_hiprtc_is_found_in_rocms_wheels(monkeypatch):

@@ -30,6 +30,7 @@ _DENIALS = [
 
 
 def _lower(source: bytes, name: str, flags: Sequence[str]) -> Op:
+    """Have IREE cut a program into dispatches. Its errors are the user's, so InputError."""
     phase = ["--compile-to=executable-sources", "--emit-mlir-bytecode"]
     try:
         return parse(tools.iree_compile(source, [*flags, *phase], name).data)
@@ -39,7 +40,10 @@ def _lower(source: bytes, name: str, flags: Sequence[str]) -> Op:
 
 
 def _hashes(module: Op) -> dict[str, str]:
-    """Comments, names of values and the contents of weights leave these unchanged."""
+    """A hash of each executable, and one of the host code.
+
+    Comments, names of values and the contents of weights leave these unchanged.
+    """
     texts = {HOST: ""}
     for op in children(module):
         if op.name == "hal.executable":
@@ -50,13 +54,17 @@ def _hashes(module: Op) -> dict[str, str]:
 
 
 def hashes(source: bytes, name: str, flags: Sequence[str]) -> dict[str, str]:
+    """What `Program.hashes` would be for this source, to tell whether a program has changed."""
     return _hashes(_lower(source, name, flags))
 
 
 def extract(
     source: bytes, name: str, function: str | None, target: Target, user_flags: Sequence[str]
 ) -> Program:
-    """`name` is the file that `source` came from. The sites have no baselines yet."""
+    """Find and import the dispatches that `function` launches.
+
+    `name` is the file that `source` came from. The sites have no baselines yet.
+    """
     flags = (*tools.target_flags(target), *user_flags)
     module = _lower(source, name, flags)
     try:
@@ -78,20 +86,30 @@ def extract(
     )
 
 
-def _configured(sites: Sequence[Site], flags: Sequence[str]) -> dict[str, tuple[Choice, Dispatch]]:
-    """How IREE configures each dispatch that it tiles by one op. If it fails on one, none do."""
+def _configured(
+    sites: Sequence[Site], flags: Sequence[str], errors: dict[str, str]
+) -> dict[str, tuple[Choice, Dispatch]]:
+    """How IREE configures each dispatch that it tiles by one op.
+
+    A dispatch on which IREE fails does not affect the others. Its message goes into `errors`.
+    """
     phase = ["--compile-to=executable-configurations", "--iree-codegen-add-tuner-attributes"]
     alone = [site for site in sites if site.calls and site.source.count("func.func ") == 1]
     text = "\n".join(site.source for site in alone).encode()
     try:
         output = tools.iree_compile(text, [*flags, *phase, "--compile-from=executable-sources"])
-    except CompileError:
+    except CompileError as error:
+        if (half := len(alone) // 2) > 0:
+            first = _configured(alone[:half], flags, errors)
+            return first | _configured(alone[half:], flags, errors)
+        errors |= {site.name: str(error).partition("\n")[0] for site in alone}
         return {}
     module, found = parse(output.data), {}
     executables = {symbol(op): op for op in descendants(module, "hal.executable")}
     for site in alone:
         executable = executables.get(site.shell.executable)
         if executable is not None and (choice := configured.choice(executable)):
+            # Buffers that we cannot describe leave the dispatch untuned. It has its reason already.
             with contextlib.suppress(Unsupported):
                 function = next(descendants(executable, "func.func"))
                 dispatch = site.dispatch or configured.opaque(function, site.shell.layout)
@@ -100,13 +118,15 @@ def _configured(sites: Sequence[Site], flags: Sequence[str]) -> dict[str, tuple[
 
 
 def _with_choices(sites: list[Site], target: Target, flags: Sequence[str]) -> list[Site]:
-    """Add what the `iree` generator needs."""
-    usual = _configured(sites, flags)
+    """Add what the `iree` generator needs: IREE's own configuration, and its next choices."""
+    errors: dict[str, str] = {}
+    usual = _configured(sites, flags, errors)
     reducing = [
         s for s in sites if not s.dispatch or s.dispatch.reductions or attention.of(s.dispatch)
     ]
     denials = _DENIALS if target.is_gpu and reducing else []
-    rounds = [usual, *(_configured(reducing, [*flags, *denial]) for denial in denials)]
+    # A failure under a denial only means that the dispatch has no other pipeline.
+    rounds = [usual, *(_configured(reducing, [*flags, *denial], {}) for denial in denials)]
 
     def completed(site: Site) -> Site:
         pipelines: dict[str, Choice] = {}
@@ -116,10 +136,17 @@ def _with_choices(sites: list[Site], target: Target, flags: Sequence[str]) -> li
         dispatch = usual[site.name][1]
         return replace(site, dispatch=dispatch, choice=own, other_pipelines=tuple(others))
 
-    return [completed(site) if site.name in usual else site for site in sites]
+    def explained(site: Site) -> Site:
+        """A dispatch with no `reason` is still tuned, and its baseline fails with IREE's error."""
+        if not site.reason or site.name not in errors:
+            return site
+        return replace(site, reason=f"{site.reason}; and IREE fails on it: {errors[site.name]}")
+
+    return [completed(site) if site.name in usual else explained(site) for site in sites]
 
 
 def _site(executable: Op, export: Op, host: Host) -> Site:
+    """Import one dispatch. If it cannot be expressed, the site says why."""
     name, variant = symbol(export), export.parent
     count = list(export.regions[0].blocks)
     shell = Shell(

@@ -1,6 +1,5 @@
 """HIP through hiprtc, which needs no GPU. ctypes serves every release of ROCm alike."""
 
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -20,29 +19,38 @@ def _in_wheels() -> list[str]:
     """Where AMD's Python packages of ROCm have it, if they are installed."""
     try:
         return list(map(str, importlib.import_module("rocm_sdk").find_libraries("hiprtc")))
-    except ImportError:
+    except ImportError:  # They are optional, and `_library` says what to install.
         return []
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    """The first hiprtc that loads: from ROCM_PATH, conda, the wheels, or else the system."""
     roots = filter(None, map(os.environ.get, ("ROCM_PATH", "CONDA_PREFIX")))
     named = (f"{root}/lib/libhiprtc.so" for root in roots)
+    faults = []
     for name in [*named, *_in_wheels(), "/opt/rocm/lib/libhiprtc.so", "libhiprtc.so"]:
-        with contextlib.suppress(OSError):
+        try:
             return ctypes.CDLL(name)
+        except OSError as error:
+            if Path(name).exists():  # It is installed, but is damaged or lacks another library.
+                faults.append(f"; {name} does not load: {error}")
     raise TilefarmError(
         "HIP needs hiprtc: install ROCm's wheels; or else ROCm or conda-forge's hip-runtime-amd, "
-        "and set ROCM_PATH to the folder that holds lib/libhiprtc.so"
+        "and set ROCM_PATH to the folder that holds lib/libhiprtc.so" + "".join(faults)
     )
 
 
 def version(recipe: Recipe) -> str:
-    """hiprtcVersion gives one number for many releases, so the library's own name is taken."""
+    """Name the release of hiprtc.
+
+    hiprtcVersion gives one number for many releases, so the library's own name is taken.
+    """
     return Path(_library()._name).resolve().name
 
 
 def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
+    """A program's `Code` or its `ProgramLog`."""
     size = ctypes.c_size_t()
     getattr(_library(), f"hiprtcGet{what}Size")(program, ctypes.byref(size))
     data = ctypes.create_string_buffer(size.value + 1)
