@@ -20,6 +20,8 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Store:
+    """One output: `value` is written to the element `index` of the buffer at this position."""
+
     buffer: int
     index: Expr
     value: Expr
@@ -33,6 +35,7 @@ class Launch:
     workload: tuple[int, ...] = ()
 
     def value(self, expr: Expr) -> int:
+        """The value of a size or an offset in this launch."""
         leaves = {Expr("constant", "i32", attr=i): v for i, v in enumerate(self.constants)}
         leaves |= {Expr("workload", "i64", attr=i): v for i, v in enumerate(self.workload)}
         return evaluate(expr, leaves)

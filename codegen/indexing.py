@@ -37,7 +37,7 @@ def _expression(polynomial: Polynomial) -> Expr:
 
 
 def simplify(index: Expr) -> Expr:
-    """The same address in normal form, with terms that cancel removed."""
+    """The same address in normal form, with the terms that cancel removed."""
     return _expression(_polynomial(index))
 
 

@@ -36,9 +36,11 @@ class Call:
     conditions: tuple[Expr, ...] = field(default=(), metadata=SPARSE)
 
     def allows(self, inputs: Mapping[Expr, int]) -> bool:
+        """Whether these inputs meet all that the program assumes on its way to the launch."""
         return all(evaluate(condition, inputs) for condition in self.conditions)
 
     def launch(self, inputs: Mapping[Expr, int]) -> Launch:
+        """The numbers that the dispatch receives when the function has these inputs."""
         return Launch(
             tuple(evaluate(c, inputs) % 2**32 for c in self.constants),
             tuple(evaluate(w, inputs) for w in self.workload),
@@ -84,13 +86,15 @@ class Site:
 
     def realigned(self) -> "Site":
         """The site with no more alignment than IREE guarantees. Only a stored one can have more."""
-        return replace(
-            self, dispatch=self.dispatch and assumptions.realigned(self.dispatch, self.source)
-        )
+        if self.dispatch is None:
+            return self
+        return replace(self, dispatch=assumptions.realigned(self.dispatch, self.source))
 
 
 @dataclass(frozen=True)
 class Program:
+    """One function of a user's program, as IREE cut it into dispatches for one target."""
+
     function: str
     arguments: tuple[Argument, ...]
     target: Target
@@ -115,6 +119,7 @@ def input_node(position: int, axis: int | None = None, dtype: str = "i64") -> Ex
 
 
 def read_extract(text: bytes, path: str) -> Extract:
+    """Read a file that `tilefarm extract` wrote, in this release or an earlier one."""
     try:
         extract = codec.loads(Extract, text)
     except ValueError as error:

@@ -25,7 +25,7 @@ class Columns:
 
     @classmethod
     def read(cls, store: Store) -> Self:
-        """Those of the sweep as it last ran."""
+        """The trials of the sweep as it last ran."""
         found = store.trial_columns([*_OBJECTS, *_NUMBERS])
         arrays = {name: np.fromiter(found[name], object) for name in _OBJECTS}
         arrays |= {name: np.array(found[name], kind) for name, kind in _NUMBERS.items()}
@@ -40,7 +40,7 @@ class Columns:
         return self._arrays[name][self._rows]
 
     def where(self, chosen: NDArray[Any]) -> Self:
-        """By a mask, or by positions."""
+        """Some of the trials, chosen by a mask or by their positions. No array is copied."""
         return type(self)(self._arrays, self._rows[chosen])
 
     @property
@@ -52,6 +52,7 @@ class Columns:
         return positions(self["study"])
 
     def of(self, study: str) -> Self:
+        """The trials of the study with this key."""
         return self.where(self._studies.get(study, np.array([], int)))
 
     def spread(self, name: str) -> dict[str, NDArray[Any]]:
@@ -61,6 +62,7 @@ class Columns:
 
 
 def among(values: NDArray[Any], wanted: Iterable[str]) -> NDArray[np.bool_]:
+    """A mask of the values that are `wanted`."""
     return pd.Index(values, dtype=object).isin(list(wanted))
 
 

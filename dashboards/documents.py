@@ -28,6 +28,7 @@ opened = Store  # Released under this name.
 
 
 def title(store: Store) -> str:
+    """The sweep's name, or else that of the run's folder."""
     sweep = store.fact("sweep", {})
     return str(sweep.get("name") or store.folder.resolve().name)
 
@@ -43,6 +44,7 @@ def encode(document: Document) -> str:
 
 
 def overview(store: Store, trials: Columns, against: StrPath | None) -> Document:
+    """What the page shows of the whole run. `against` is an earlier run to compare it with."""
     sweep = store.fact("sweep", {})
     kernel = (sweep.get("kernel") or {}).get("source")
     subject = str(sweep.get("input") or kernel or sweep.get("recorded") or "")
@@ -71,11 +73,13 @@ def overview(store: Store, trials: Columns, against: StrPath | None) -> Document
 
 
 def study(trials: Columns, key: str) -> Document:
+    """One study's search. In a very large run, it lists only its share of `MOST_ROWS` trials."""
     own = trials.of(key)
     return searches.search(own, max(MOST_ROWS * len(own) // max(len(trials), 1), 100))
 
 
 def trial(store: Store, found: Trial, code: dict[str, str]) -> Document:
+    """All that is known of one trial: its samples, its finals if it had any, and its `code`."""
     final = store.final(found.study)
     rounds = final.samples_us if final else {}
     finalists = map(store.trial, map(int, rounds)) if str(found.trial) in rounds else ()

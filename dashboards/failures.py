@@ -36,6 +36,7 @@ def grouped(trials: Columns, studies: Mapping[str, Study]) -> dict[str, Any]:
 
 
 def _described(group: Columns, studies: Mapping[str, Study]) -> dict[str, Any]:
+    """One group of failures: its first example, and the settings that all of them share."""
     choices = studies[group["study"][0]].choices
     first = group["config"][0] if len(group) >= LEAST_ALIKE else {}
     shared = [(name, value) for name, value in first.items() if choices.get(name) != [value]]

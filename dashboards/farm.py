@@ -24,7 +24,8 @@ class _Clock:
         ends = np.r_[trials["finished"], [event.time for event in events]]
         self._moments = np.unique(np.r_[ends, trials["finished"] - trials["busy_s"]])
         gaps = np.diff(self._moments, prepend=self._moments[:1])
-        self._elapsed = np.cumsum(gaps * (gaps < PAUSE_S + trials["busy_s"].max(initial=0)))
+        paused = gaps >= PAUSE_S + trials["busy_s"].max(initial=0)
+        self._elapsed = np.cumsum(np.where(paused, 0, gaps))
         self.total = float(self._elapsed.max(initial=0))
 
     def __call__(self, moments: Any) -> Any:
@@ -32,6 +33,7 @@ class _Clock:
 
 
 def health(store: Store, trials: Columns) -> dict[str, Any]:
+    """The page's part about devices: a row for each, and the latest events."""
     # No device took part in a replayed trial.
     trials = trials.where(
         among(trials["study"], (s.key for s in store.studies() if not s.replayed))
@@ -54,6 +56,7 @@ def health(store: Store, trials: Columns) -> dict[str, Any]:
 
 
 def _history(events: Sequence[Event], clock: _Clock) -> dict[str, Any]:
+    """A device's last state, how many workers it lost, and its drift over time."""
     drifts = [event for event in events if event.kind == "drift" and event.value]
     states = [_STATES[event.kind] for event in events if event.kind in _STATES]
     return {
@@ -65,6 +68,7 @@ def _history(events: Sequence[Event], clock: _Clock) -> dict[str, Any]:
 
 
 def _work(trials: Columns, clock: _Clock, edges: NDArray[Any]) -> dict[str, Any]:
+    """A device's trials and faults, and its throughput and use in each bin between `edges`."""
     row: dict[str, Any] = {"trials": len(trials)}
     if not len(trials):
         return row

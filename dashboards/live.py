@@ -18,6 +18,7 @@ from tilefarm.results.store import FILE, Store, StrPath
 def application(
     folder: StrPath, against: StrPath | None = None, listings: Listings | None = None
 ) -> WSGIApplication:
+    """Serves the page at `/`, and each document at its name. It never writes to the run."""
     folders = [Path(each) for each in (folder, against) if each is not None]
     for each in reversed(folders):  # Refuses what is not a run.
         with Store(each) as store:
@@ -28,7 +29,7 @@ def application(
         """Changes with each write to a store. It costs a sweep on this machine next to nothing."""
         marks = []
         for path in (each / name for each in folders for name in (FILE, f"{FILE}-wal")):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):  # A closed store has no log.
                 # A reader makes an empty log, and removes it again.
                 if (found := path.stat()).st_size:
                     marks.append(f"{found.st_mtime_ns}.{found.st_size}")

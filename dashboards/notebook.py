@@ -16,6 +16,7 @@ def _line(tag: str, cells: Sequence[object]) -> str:
 
 
 def _gain(row: dict[str, Any]) -> str:
+    """A speed-up as text, with its interval if it has one."""
     if row["speedup_low"] is None:
         return f"{row['speedup']:.2f}x"
     high = row["speedup_high"] or float("inf")
@@ -25,11 +26,12 @@ def _gain(row: dict[str, Any]) -> str:
 def _cells(row: dict[str, Any]) -> list[object]:
     times = ["" if row[name] is None else f"{row[name]:,.1f}" for name in ("before_us", "after_us")]
     gain = _gain(row) if row["state"] == "faster" else ""
-    verdict = row["state"] + ", replayed" * row["replayed"]
+    verdict = f"{row['state']}, replayed" if row["replayed"] else row["state"]
     return [row["dispatch"], row["size"], row["card"], *times, gain, verdict, row["trials"]]
 
 
 def summary(folder: StrPath) -> str:
+    """A run's totals, and a table of the studies that take the most time."""
     with Store(folder) as store:
         title, rows, whole = documents.title(store), outcomes.rows(store), outcomes.whole(store)
     rows.sort(key=lambda row: -row["weight"] * row["launches"] * (row["before_us"] or 0))

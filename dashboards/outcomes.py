@@ -14,7 +14,7 @@ _FROM_STUDY = ["key", "sizes", "weight", "launches", "bytes", "flops", "unit"]
 
 
 def plain(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """Its single values, with None in place of the numbers that JSON cannot hold."""
+    """A row without its lists and dicts, and with None for the numbers that JSON cannot hold."""
     single = {name: value for name, value in row.items() if not isinstance(value, list | dict)}
     return {n: None if pd.isna(v) or v in (math.inf, -math.inf) else v for n, v in single.items()}
 
@@ -31,7 +31,8 @@ def rows(store: Store) -> list[dict[str, Any]]:
         before, after = row["baseline_us"], row["time_us"]
         if after is None:
             baseline = store.baseline(study.key)
-            before, after, shown = baseline and baseline.time_us, row["leader_us"], row["leader"]
+            before = baseline.time_us if baseline else None
+            after, shown = row["leader_us"], row["leader"]
             if after is not None:
                 state = "unconfirmed"
             elif not row["trials"]:
@@ -47,6 +48,7 @@ def rows(store: Store) -> list[dict[str, Any]]:
 
 
 def whole(store: Store) -> list[dict[str, Any]]:
+    """The times of the whole program, untuned and tuned, as the last export measured them."""
     return list(map(plain, store.fact("whole", [])))
 
 

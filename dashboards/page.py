@@ -15,7 +15,10 @@ def _read(package: str, *path: str) -> str:
 
 
 def render(title: str, documents: Mapping[str, str] | None) -> str:
-    """`documents` are encoded, by name. With None, the page asks its server for them."""
+    """The page as one file of HTML.
+
+    `documents` are encoded, by name. With None, the page asks its server for them.
+    """
     web = ("tilefarm.dashboards", "web")
     own = "\n".join(['"use strict";', *(_read(*web, f"{name}.js") for name in _SCRIPTS)])
     # The browser runs the scripts that bear this alone, and loads nothing from anywhere else.

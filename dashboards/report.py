@@ -25,7 +25,7 @@ CODE_BYTES = 6 << 20
 def write(
     folder: StrPath, out: StrPath, against: StrPath | None = None, listings: Listings | None = None
 ) -> None:
-    """`against` is an earlier run, to be shown beside this one."""
+    """Write a run's report to `out`. `against` is an earlier run, to be shown beside this one."""
     if Path(out).name == FILE:
         raise InputError(f"{out} is the name of a run's store; name an HTML file")
     with Store(folder) as store, uncollected():
@@ -43,7 +43,10 @@ def write(
 
 
 def _by_interest(overview: dict[str, Any], trials: Columns) -> list[int]:
-    """Winners, baselines, a failure of each cause, then each study's fastest, its second, ..."""
+    """The numbers of the trials whose details are most worth their room.
+
+    Winners, baselines, a failure of each cause, then each study's fastest, its second, ...
+    """
     studies = sorted(overview["studies"], key=lambda s: -s["launches"] * (s["before_us"] or 0))
     numbers = [study["best"] for study in studies if study["best"] is not None]
     numbers += trials["trial"][trials["baseline"]].tolist()
@@ -57,6 +60,7 @@ def _by_interest(overview: dict[str, Any], trials: Columns) -> list[int]:
 def _details(
     store: Store, numbers: list[int], code_of: Callable[[Trial], dict[str, str]] | None
 ) -> Iterator[dict[str, Any]]:
+    """The documents of these trials, in order, for as long as there is room in the report."""
     detail_bytes = code_bytes = 0
     for place, trial in enumerate(map(store.trial, numbers)):
         room = place < MOST_CODED and code_bytes < CODE_BYTES

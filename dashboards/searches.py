@@ -20,6 +20,7 @@ def _records(times_us: NDArray[Any]) -> NDArray[Any]:
 
 
 def course(trials: Columns) -> dict[str, Any]:
+    """How a search went: how many trials failed, and how many have come since the best."""
     records = _records(trials["time_us"])
     searched = not any(ROLES in conditions for conditions in trials["conditions"][:1])
     since_best = len(trials) - 1 - int(records[-1]) if searched and len(records) else None
@@ -41,6 +42,7 @@ def _centred_logs(times_us: NDArray[Any]) -> NDArray[Any]:
 
 
 def _explained(codes: NDArray[Any], logs: NDArray[Any]) -> float | None:
+    """See `importance`. `codes` number the parameter's values, and `logs` have a mean of zero."""
     counts = np.bincount(codes)
     groups = int(np.count_nonzero(counts))
     if not 1 < groups < len(logs) or logs.min() == logs.max():
@@ -59,7 +61,7 @@ def _levels(values: NDArray[Any]) -> tuple[list[Any], NDArray[Any]]:
 def _importances(
     trials: Columns, parameters: dict[str, tuple[list[Any], NDArray[Any]]]
 ) -> dict[str, dict[str, float]]:
-    """By template, and under "" for all templates together."""
+    """Each parameter's importance within each template, and under "" for all of them together."""
     times = trials["time_us"]
     timed = ~np.isnan(times) & trials["config"].astype(bool)
     templates, codes = parameters.get(TEMPLATE, ([], None))
@@ -78,14 +80,18 @@ def _importances(
 
 
 def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
-    """In half the bytes, if that changes none of them."""
+    """The values as float32, if that changes none of them."""
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
     return narrow if np.array_equal(narrow, values, equal_nan=True) else values
 
 
 def search(trials: Columns, most: int) -> dict[str, Any]:
-    """Columns for the baseline and the `most` fastest, in that order. The rest is of them all."""
+    """One study's document.
+
+    It has columns for the baseline and the `most` fastest trials, in that order. Its records and
+    importances are of all trials.
+    """
     times = trials["time_us"]
     kept = np.argsort(np.where(trials["baseline"], -1, times), kind="stable")[: most + 1]
     parameters = {name: _levels(values) for name, values in trials.spread("config").items()}

@@ -12,17 +12,22 @@ from tilefarm.errors import InputError, TilefarmError
 
 
 def respond(start: StartResponse, code: int, text: str, kind: str = "text/plain") -> list[bytes]:
+    """Answer a request with text that a browser must neither cache nor take for another type."""
     headers = {"Content-Type": f"{kind}; charset=utf-8", "X-Content-Type-Options": "nosniff"}
     start(f"{code} {HTTPStatus(code).phrase}", [*headers.items(), ("Cache-Control", "no-store")])
     return [text.encode(errors="replace")]
 
 
 class _Handler(WSGIRequestHandler):
+    """Handles a request without logging it."""
+
     def log_message(self, *_: object) -> None:
         pass
 
 
 class Server(socketserver.ThreadingMixIn, WSGIServer):
+    """A threaded WSGI server. On loopback, it answers only requests that name this machine."""
+
     daemon_threads = True
 
     def __init__(self, application: WSGIApplication, host: str, port: int) -> None:
@@ -41,7 +46,10 @@ class Server(socketserver.ThreadingMixIn, WSGIServer):
 
 
 def _only_for(application: WSGIApplication, host: str) -> WSGIApplication:
-    """Any web site can point its own name at loopback, and would then be let to read the run."""
+    """Refuse the requests whose `Host` is not this machine.
+
+    Any web site can point its own name at loopback, and would then be let to read the run.
+    """
     names = {host.lower(), "localhost", "127.0.0.1", "[::1]"}
 
     def answer(request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
@@ -54,7 +62,7 @@ def _only_for(application: WSGIApplication, host: str) -> WSGIApplication:
 
 
 def serve(application: WSGIApplication, host: str, port: int, say: Callable[[str], None]) -> None:
-    """Until it is interrupted."""
+    """Say where the application is, and serve it until the process is interrupted."""
     with Server(application, host, port) as server:
         say(f"Serving on {server.url} (Ctrl-C stops it)")
         if not server.private:

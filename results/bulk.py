@@ -19,7 +19,10 @@ _ABSENT = {"metrics": {}, "conditions": {}, "busy_s": 0.0}  # from format 1
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """Trials make several dicts each, and no cycles. Looking for any would double the time."""
+    """Pause the garbage collector.
+
+    Trials make several dicts each, and no cycles. Looking for any would double the time.
+    """
     with contextlib.ExitStack() as stack:
         if gc.isenabled():
             stack.callback(gc.enable)
@@ -28,6 +31,7 @@ def uncollected() -> Iterator[None]:
 
 
 def field(cells: Sequence[dict[str, Any]], key: str) -> list[Any]:
+    """One key's value in each dict, or None where it has none."""
     return list(map(dict.get, cells, itertools.repeat(key)))
 
 
@@ -40,6 +44,7 @@ def spread(cells: Sequence[dict[str, Any]], always: Iterable[str] = ()) -> dict[
 def trial_columns(
     db: sqlite3.Connection, wanted: Collection[str] | None
 ) -> dict[str, Sequence[Any]]:
+    """See `Store.trial_columns`."""
     arrays, floats = {"samples": "json_group_array(json_array_length(samples_us))"}, []
     for _, name, kind, *_ in db.execute("PRAGMA table_info(trials)"):
         if kind == "REAL":

@@ -34,6 +34,7 @@ class Change:
     unmatched: float = 1.0  # the machine's pace after over before, at the moments most alike
 
     def verdict(self, threshold: float) -> str:
+        """`slower` or `faster` for a sure change beyond `threshold`; else `same` or `undecided`."""
         limit = 1 + threshold
         if self.ratio > limit and self.low > 1:
             return "slower"
@@ -85,7 +86,10 @@ def _median(values: np.ndarray, weights: np.ndarray) -> float:
 def _standard_error(
     ratios: np.ndarray, weights: np.ndarray, old: np.ndarray, new: np.ndarray
 ) -> float:
-    """Of the median, by a bootstrap over each run's stretches. Ratios are binned, for speed."""
+    """The median's standard error, by a bootstrap over each run's stretches.
+
+    The ratios are binned, for speed.
+    """
     levels, bins = np.unique(np.round(ratios, 3), return_inverse=True)
     totals = np.zeros((old.max() + 1, new.max() + 1, len(levels)))
     np.add.at(totals, (old, new, bins), weights)

@@ -26,17 +26,22 @@ _FIGURES = ["before_us", "after_us", "ratio", "ratio_low", "ratio_high"]
 
 @dataclass(frozen=True)
 class Comparison:
+    """What changed from one run to another: each kernel's time, and the runs' circumstances."""
+
     table: pd.DataFrame  # one row for each kernel of each study
     differences: pd.DataFrame  # what, before, after
     threshold: float
 
     @property
     def regressed(self) -> bool:
+        """Whether any kernel became slower, or stopped working."""
         return bool(self.table["regressed"].any())
 
 
 @dataclass(frozen=True)
 class _Row:
+    """A kernel that can be compared: a study's baseline, its winner, or a benchmarked config."""
+
     study: Study
     role: str
     trial: Trial
@@ -44,20 +49,23 @@ class _Row:
 
 
 def label(config: Mapping[str, Any]) -> str:
+    """A config on one line, as `name=value` in the order of the names."""
     return " ".join(f"{name}={value}" for name, value in sorted(config.items()))
 
 
 def identity(trial: Trial) -> str:
+    """What names a trial in another run's store, where its number would mean nothing."""
     return f"{trial.kernel}@{trial.finished}"
 
 
 def median_clocks(conditions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """The median clock of the cores and of the memory, for those that were recorded."""
     read = {n: [each[n] for each in conditions if n in each] for n in ("clock_mhz", "memory_mhz")}
     return {name: statistics.median(clocks) for name, clocks in read.items() if clocks}
 
 
 def roles(store: Store, study: Study) -> dict[str, Trial]:
-    """What a benchmark was asked to time; of a tuning run, the baseline and the winner."""
+    """A study's trials by role: what a benchmark timed, or a tuning run's baseline and winner."""
     baseline, final = store.baseline(study.key), store.final(study.key)
     if baseline is None:
         return {}
@@ -68,7 +76,10 @@ def roles(store: Store, study: Study) -> dict[str, Trial]:
 
 
 def compare(before: Store, after: Store, threshold: float = change.THRESHOLD) -> Comparison:
-    """`threshold` is the least change that counts, as a share of the time."""
+    """Compare each kernel that two runs have. Raises InputError if they share none.
+
+    `threshold` is the least change that counts, as a share of the time.
+    """
     if not 0 <= threshold <= 100:
         raise InputError(f"the threshold should be from 0% to 10000%, not {100 * threshold:g}%")
     pairs = [pair for pair in _paired(_rows(before), _rows(after)) if not _repeats(*pair)]
@@ -78,7 +89,8 @@ def compare(before: Store, after: Store, threshold: float = change.THRESHOLD) ->
     for old, new in pairs:
         row = new or old
         assert row
-        times = {"before_us": old and old.time_us, "after_us": new and new.time_us}
+        times = {"before_us": old.time_us if old else None}
+        times |= {"after_us": new.time_us if new else None}
         lines.append(row.study.names | {"kernel": row.role} | times | _judged(old, new, threshold))
     table = pd.DataFrame(
         lines, columns=[*NAMING, "kernel", *_FIGURES, "verdict", "regressed", "note"]
@@ -107,7 +119,10 @@ def _rows(store: Store) -> list[_Row]:
 
 
 def _paired(before: list[_Row], after: list[_Row]) -> Iterator[tuple[_Row | None, _Row | None]]:
-    """Rows of one card go together; then those that alone are left for a target, or for any."""
+    """Match the rows of two runs. A row with no partner is paired with None.
+
+    Rows of one card go together; then those that alone are left for a target, or for any.
+    """
     partners: dict[int, int] = {}
     for parts in (("target", "card"), ("target",), ()):
         groups: dict[Any, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
@@ -126,11 +141,12 @@ def _paired(before: list[_Row], after: list[_Row]) -> Iterator[tuple[_Row | None
 
 
 def _repeats(old: _Row | None, new: _Row | None) -> bool:
-    """A winner that is the baseline in both runs needs no row of its own."""
+    """Whether the pair is a winner that is the baseline in both runs, and so needs no row."""
     return all(row.role != BASELINE and row.trial.baseline for row in (old, new) if row)
 
 
 def _judged(old: _Row | None, new: _Row | None, threshold: float) -> dict[str, Any]:
+    """A pair's verdict and its note, with the ratio of its times where they can be compared."""
     if not old or not new:
         return {"verdict": "undecided", "note": f"only in the {'first' if old else 'second'} run"}
     worked = [row.trial.passed for row in (old, new)]
@@ -162,7 +178,7 @@ def _judged(old: _Row | None, new: _Row | None, threshold: float) -> dict[str, A
 
 
 def _samples(trial: Trial, paced: bool) -> list[change.Block]:
-    """A GPU's pace is the length of its clock's cycle."""
+    """A benchmark's blocks of times and paces. A GPU's pace is the length of its clock's cycle."""
     samples, blocks = iter(trial.samples_us), list[change.Block]()
     for block in trial.conditions[BLOCKS]:
         times = list(itertools.islice(samples, block["samples"]))
@@ -172,6 +188,7 @@ def _samples(trial: Trial, paced: bool) -> list[change.Block]:
 
 
 def _facts(store: Store) -> dict[str, str]:
+    """What may explain a change between runs: cards, drivers, flags, clocks and versions."""
     devices, studies = store.fact("devices", {}), store.studies()
     used = {study.card for study in studies}
     devices = {name: each for name, each in devices.items() if each["card"] in used}

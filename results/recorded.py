@@ -41,6 +41,8 @@ _MICROSECONDS |= {"nanoseconds": 1e-3, "ms": 1e3, "milliseconds": 1e3, "miliseco
 
 
 class Row(NamedTuple):
+    """One config of a recorded space, and how it ended. Only one that is `ok` has a time."""
+
     config: dict[str, Any]
     status: str
     time_us: float | None
@@ -48,6 +50,8 @@ class Row(NamedTuple):
 
 @dataclass
 class Recorded:
+    """The times of one kernel's configs on one card, with each config once."""
+
     kernel: str
     card: str
     rows: list[Row] = field(default_factory=list)
@@ -55,6 +59,7 @@ class Recorded:
 
 
 def stem(path: Path) -> str:
+    """A file's name, without the endings of the formats that are read here."""
     name = path.name
     for suffix in (".gz", ".csv", ".json", ".cache", ".t4"):
         name = name[: -len(suffix)] if name.lower().endswith(suffix) else name
@@ -62,7 +67,10 @@ def stem(path: Path) -> str:
 
 
 def read(path: Path) -> Recorded:
-    """Where the file names no kernel or card, its own name does, as in `KERNEL_CARD.csv`."""
+    """Read a recorded space of any format. Raises InputError, with the place at fault.
+
+    Where the file names no kernel or card, its own name does, as in `KERNEL_CARD.csv`.
+    """
     kernel, _, card = stem(path).rpartition("_")
     found = Recorded(kernel, card) if kernel and card else Recorded(stem(path), "unknown")
     text = _text(path)
@@ -98,12 +106,13 @@ def _text(path: Path) -> str:
 
 
 def _row(place: str, config: dict[str, Any], word: object, time: Any, scale: float) -> Row:
+    """A row, from a format's word for its status and a time that `scale` makes microseconds."""
     if (status := _STATUSES.get(str(word).lower())) is None:
         hint = "the usual ones are ok, compile_error and run_error"
         raise InputError(f"{place}: {word!r:.40} is no status; {hint}")
     if status != "ok":
         return Row(config, status, None)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):  # Each gets the error below.
         if 0 < float(time) * scale < math.inf:
             return Row(config, status, float(f"{float(time) * scale:.15g}"))
     raise InputError(
@@ -112,6 +121,7 @@ def _row(place: str, config: dict[str, Any], word: object, time: Any, scale: flo
 
 
 def _table(path: Path, text: str) -> Iterator[tuple[str, Row]]:
+    """The rows of a CSV table, each with its file and line. Text above the header is skipped."""
     lines = text.splitlines(keepends=True)
     above = next((n for n, line in enumerate(lines) if "time_ms" in line.lower()), None)
     if above is None:
@@ -149,6 +159,7 @@ def _table(path: Path, text: str) -> Iterator[tuple[str, Row]]:
 
 
 def _setting(text: str) -> Any:
+    """A cell as the first that it spells of an integer, a finite float, a boolean and a word."""
     with contextlib.suppress(ValueError):
         return int(text)
     with contextlib.suppress(ValueError):
@@ -158,19 +169,22 @@ def _setting(text: str) -> Any:
 
 
 def _parse(path: Path, text: str) -> Any:
+    """Parse JSON, or a Kernel Tuner cache that was cut short."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         # Kernel Tuner adds a line for each config, and closes the file only if it ends well.
-        for whole in (text, text.rstrip().rpartition("\n")[0]) if '"cache"' in text else ():
-            with contextlib.suppress(ValueError):
-                return json.loads(whole.rstrip().removesuffix(",") + "}}")
+        if '"cache"' in text:
+            for whole in (text, text.rstrip().rpartition("\n")[0]):
+                with contextlib.suppress(ValueError):  # The first error is the one to report.
+                    return json.loads(whole.rstrip().removesuffix(",") + "}}")
         raise InputError(f"{path}:{error.lineno}: not JSON: {error.msg}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path}: its JSON is nested too deep, or has too long a number") from None
 
 
 def _json(path: Path, text: str, found: Recorded) -> Iterator[tuple[str, Row]]:
+    """The rows of either JSON format, each with its place. The file's names go into `found`."""
     data, place = _parse(path, text), str(path)
     try:
         if "cache" in data:
@@ -204,12 +218,14 @@ def _config(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _cached(place: str, entry: Mapping[str, Any], names: list[str]) -> Row:
+    """One entry of a Kernel Tuner cache. A failure has a word in place of its time."""
     time = entry.get("__error__") or entry["time"]
     config = _config({name: entry[name] for name in names})
     return _row(place, config, time if isinstance(time, str) else "ok", time, 1e3)
 
 
 def _result(place: str, entry: Mapping[str, Any], unit: str) -> Row:
+    """One entry of T4 results."""
     measured = {each["name"]: each for each in entry.get("measurements", [])}.get("time", {})
     time, word = measured.get("value"), entry["invalidity"]
     if time is None and (samples := entry.get("times", {}).get("runtimes")):

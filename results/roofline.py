@@ -8,7 +8,7 @@ CACHED_BYTES = 8 << 20  # With a warm cache, a dispatch this small need not touc
 
 
 def floor_us(study: Study, limits: Mapping[str, float]) -> tuple[float, str]:
-    """The time, and whether `memory` or `arithmetic` sets it."""
+    """The roofline's least time for a launch, and whether `memory` or `arithmetic` sets it."""
     stream = "cached" if study.cache == "warm" and study.bytes <= CACHED_BYTES else "copy"
     memory, arithmetic = study.bytes / limits[stream], study.flops / limits[study.unit]
     return max((1e6 * memory, "memory"), (1e6 * arithmetic, "arithmetic"))

@@ -10,6 +10,8 @@ UNOPPOSED = "unopposed"  # the verdict on a winner whose baseline failed
 
 @dataclass(frozen=True)
 class Study:
+    """One search: a dispatch or a user's kernel, at one launch, on one model of card."""
+
     key: str  # a hash of everything that the study's times depend on
     dispatch: str
     sizes: list[str]  # Sizes at which the dispatch is launched alike share a study.
@@ -27,15 +29,19 @@ class Study:
 
     @property
     def size(self) -> str:
+        """The study's sizes as one label."""
         return "; ".join(self.sizes)
 
     @property
     def names(self) -> dict[str, str]:
+        """The columns that tell this study from the others of its run."""
         return {name: getattr(self, name) for name in NAMING}
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One config of a study, and what came of compiling, checking and timing it."""
+
     study: str
     config: dict[str, Any]  # empty for IREE's own kernel
     generator: str
@@ -59,12 +65,13 @@ class Trial:
 
     @property
     def passed(self) -> bool:
+        """Whether no fault was found. A kernel that no device could time may still pass."""
         return self.status in PASSED
 
     @property
     def adjusted_us(self) -> float | None:
         """The time with its device's drift taken out. It ranks trials, and is no measurement."""
-        return self.time_us and self.time_us / self.conditions.get("drift", 1)
+        return None if self.time_us is None else self.time_us / self.conditions.get("drift", 1)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,12 @@ _TABLES = {Study: "studies", Trial: "trials", Final: "finals", Event: "events"}
 
 
 class Store:
+    """An open run. Use it in a `with`.
+
+    With `write`, it makes the run or brings it up to the newest format, and locks out other
+    writers. Without, it reads any format as it is.
+    """
+
     def __init__(self, folder: StrPath, write: bool = False) -> None:
         self.folder, self._resources = Path(folder), contextlib.ExitStack()
         path = self.folder / FILE
@@ -67,6 +73,7 @@ class Store:
         self.close()
 
     def _claim(self) -> None:
+        """Take the run's lock, which the system releases if this process dies."""
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = self._resources.enter_context((self.folder / "lock").open("a"))
         try:
@@ -76,6 +83,7 @@ class Store:
             raise TilefarmError(f"another sweep is writing to {self.folder}") from None
 
     def _prepare(self, write: bool) -> None:
+        """Check that the file is a store that this release can read. A writer also upgrades it."""
         if write and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
             self._db.execute("PRAGMA journal_mode = WAL")
         elif self._db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
@@ -93,7 +101,7 @@ class Store:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Every write happens inside one."""
+        """Commit all the writes inside, or none. Every write must happen inside one."""
         try:
             with self._db:
                 yield
@@ -118,13 +126,14 @@ class Store:
         return [kind(**dict(zip(names, row, strict=True))) for row in cursor]
 
     def studies(self, outdated: bool = False) -> list[Study]:
-        """Those of the sweep as it last ran. `outdated` adds those of its earlier forms."""
+        """The studies of the sweep as it last ran. `outdated` adds those of its earlier forms."""
         known = {study.key: study for study in self._select(Study)}
         return (
             list(known.values()) if outdated else [known[key] for key in self.fact("studies", [])]
         )
 
     def trials(self, study: str | None = None) -> list[Trial]:
+        """The trials of the study with this key, or of all studies, in their order."""
         return self._select(Trial, "study = ?", study) if study else self._select(Trial)
 
     def trial_columns(self, wanted: Collection[str] | None = None) -> dict[str, Sequence[Any]]:
@@ -183,10 +192,12 @@ class Store:
         self.put_fact(name, self.fact(name, {}) | entries)
 
     def fact(self, name: str, default: Any = None) -> Any:
+        """One of the facts that this module's docstring lists, or `default` if it is not there."""
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return row[0] if row else default
 
     def put_blob(self, data: bytes) -> str:
+        """Keep some bytes, once however often they come, and return the hash that finds them."""
         digest = hashlib.sha256(data).hexdigest()
         self._db.execute(
             "INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, zlib.compress(data, 3))

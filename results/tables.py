@@ -23,7 +23,10 @@ _LIBRARY |= {"vs_library_low": "speedup_low", "vs_library_high": "speedup_high"}
 
 
 def _settings(values: list[Any]) -> Any:
-    """A nullable type keeps integers whole beside the baseline's empty cell."""
+    """The column of one parameter.
+
+    A nullable type keeps integers whole beside the baseline's empty cell.
+    """
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {int} and all(abs(value or 0) < 2**53 for value in set(values)):
         return pd.array(np.array(values, float), "Int64")
@@ -32,6 +35,7 @@ def _settings(values: list[Any]) -> Any:
 
 @bulk.uncollected()
 def trials(store: Store, outdated: bool = False) -> pd.DataFrame:
+    """A row for each trial. `outdated` adds those of the sweep's earlier forms."""
     found = store.trial_columns()
     studies = {study.key: study for study in store.studies(outdated)}
     if not all(current := [key in studies for key in found["study"]]):
@@ -63,12 +67,14 @@ def _when(seconds: "pd.Series[float]") -> Any:
 
 
 def events(store: Store) -> pd.DataFrame:
+    """A row for each thing that happened to a device or a node."""
     columns = [each.name for each in dataclasses.fields(Event)]
     table = pd.DataFrame([vars(event) for event in store.events()], columns=columns)
     return table.assign(time=_when(table["time"].astype(float)), value=table["value"].astype(float))
 
 
 def best(store: Store) -> pd.DataFrame:
+    """A row for each study: its winner, the speed-up and its interval, and the roofline."""
     rows, limits, stopped = [], store.fact("limits", {}), store.fact("stopped", {})
     for study in store.studies():
         final = store.final(study.key)
@@ -98,6 +104,7 @@ def best(store: Store) -> pd.DataFrame:
 
 
 def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> dict[str, Any]:
+    """The rates that a time means and, given the card's limits, its share of the roofline."""
     if not study.bytes and not study.flops:
         return {}
     seconds = max(time_us, 1e-3) / 1e6
@@ -109,6 +116,7 @@ def _roofline(study: Study, time_us: float, limits: dict[str, float] | None) -> 
 
 
 def _outcome(store: Store, study: Study, final: Final | None) -> dict[str, Any]:
+    """A study's columns about its finals. If it has none, the note says why."""
     count, leader_us, leader = store.standing(study.key)
     row = {"trials": count, "leader": leader, "leader_us": leader_us, "note": "", "library": ""}
     baseline, notes = store.baseline(study.key), []
@@ -122,14 +130,14 @@ def _outcome(store: Store, study: Study, final: Final | None) -> dict[str, Any]:
         library["library"] = final.library.get("name", "")
         return row | vars(final) | library | {"note": "; ".join(notes)}
     if baseline and baseline.status == "untimed":
-        notes.append(
-            f"no device: compiled{' and emulated' * (baseline.generator != 'source')} only"
-        )
+        done = "compiled" if baseline.generator == "source" else "compiled and emulated"
+        notes.append(f"no device: {done} only")
     elif leader is not None or not notes:
         notes.append("the finalists have not been timed; run the sweep again to finish")
-    note = "; ".join(notes)
-    return row | {"trial": baseline and baseline.trial, "verdict": "untimed", "note": note}
+    trial = baseline.trial if baseline else None
+    return row | {"trial": trial, "verdict": "untimed", "note": "; ".join(notes)}
 
 
 def skipped(store: Store) -> pd.DataFrame:
+    """A row for each dispatch that is not tuned, with the reason."""
     return pd.DataFrame(store.fact("skipped", []), columns=["dispatch", "target", "reason"])

@@ -25,6 +25,7 @@ _FAILURES = {
 
 
 def format_of(path: Path) -> str:
+    """The format that a file's name asks for."""
     for ending, form in ENDINGS.items():
         if path.name.lower().endswith(ending):
             return form
@@ -32,6 +33,7 @@ def format_of(path: Path) -> str:
 
 
 def encode(table: pd.DataFrame, form: str) -> bytes:
+    """A table as the contents of a JSON, CSV or Parquet file."""
     if form == "json":
         return f"{table.to_json(orient='records', date_format='iso', indent=2)}\n".encode()
     if form == "csv":
@@ -45,12 +47,16 @@ def encode(table: pd.DataFrame, form: str) -> bytes:
 
 
 def _inert(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with no cell that a spreadsheet would run as a formula."""
     # Python does not quote a lone carriage return, so what follows one would start a row.
     return table.replace(r"\r\n?", "\n", regex=True).replace(_FORMULA, "'", regex=True)
 
 
 def t4(studies: Sequence[Study], trials: Sequence[Trial]) -> bytes:
-    """T4 knows one space. So whatever tells these studies apart becomes a parameter of it."""
+    """Trials in the T4 results format.
+
+    T4 knows one space. So whatever tells these studies apart becomes a parameter of it.
+    """
     facts = {study.key: study.names for study in studies}
     apart = {
         key: {n: v for n, v in own.items() if any(other[n] != v for other in facts.values())}

@@ -29,6 +29,8 @@ _PROBES = (1, 2, 7, 16, 100, 1000, 4097, 123_457)  # workloads at which two coun
 
 @dataclass(frozen=True)
 class Built:
+    """A program that was compiled with an export, and in which every kernel was found."""
+
     vmfb: bytes
     applied: dict[str, Geometry]  # what was read back, by dispatch
 
@@ -38,7 +40,7 @@ def _search_flag(folder: Path) -> str:
 
 
 def _flag_file(flags: Sequence[str]) -> bytes:
-    """For `iree-compile @FILE`, which splits at spaces, and knows quotes and backslashes."""
+    """The file for `iree-compile @FILE`, which splits at spaces, and knows quotes and escapes."""
     escaped = (re.sub(r"""([\\"'])""", r"\\\1", flag) for flag in flags)
     return "".join(f'"{f}"\n' if re.search(r"\s", f) else f"{f}\n" for f in escaped).encode()
 
@@ -78,10 +80,10 @@ def contents(
 
 
 def write(folder: Path, files: Mapping[str, bytes], manifest: Mapping[str, Any]) -> None:
-    """Of the folder's other files, only those of an export that this one replaces are removed."""
+    """Write an export. Of the folder's other files, only those of the last export are removed."""
     try:
         stale = set(read_manifest(folder)["files"]) - set(files)
-    except InputError:
+    except InputError:  # No export that can be read is there, so no file is known to be ours.
         stale = set()
     folder.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
@@ -93,14 +95,14 @@ def write(folder: Path, files: Mapping[str, bytes], manifest: Mapping[str, Any])
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """An export's manifest. Raises InputError if it is missing, damaged or of a newer format."""
     path = folder / MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         if manifest["format"] > FORMAT:
             raise InputError(f"{path}: format {manifest['format']} needs a newer tilefarm")
-        if missing := {"target", "iree_version", "flags", "program", "files", "dispatches"} - set(
-            manifest
-        ):
+        required = {"target", "iree_version", "flags", "program", "files", "dispatches"}
+        if missing := required - set(manifest):
             raise KeyError(*missing)
     except OSError as error:
         inside = ", ".join(sorted(str(p.parent) for p in folder.glob(f"*/{MANIFEST}")))
@@ -112,6 +114,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _check_manifest(folder: Path, manifest: Mapping[str, Any], source: bytes, name: str) -> None:
+    """Refuse the export unless IREE's version, its files and the program are all unchanged."""
     if manifest["iree_version"] != tools.version():
         versions = f"IREE {manifest['iree_version']}, and this is IREE {tools.version()}"
         raise InputError(f"{folder} was made with {versions}: run the sweep and export again")
@@ -167,7 +170,10 @@ def build(folder: Path, source: bytes, name: str) -> Built:
 
 
 def _same(wanted: entry.Entry, found: Geometry) -> bool:
-    """IREE rewrites the count's arithmetic, so the two are compared by their values."""
+    """Whether IREE launches a kernel as its entry says.
+
+    IREE rewrites the count's arithmetic, so the two counts are compared by their values.
+    """
     ours, sizes = wanted.geometry, itertools.cycle(_PROBES)
     launches = [Launch((), (n, *itertools.islice(sizes, wanted.workloads))) for n in _PROBES]
     shape = (ours.workgroup_size, ours.subgroup_size) == (found.workgroup_size, found.subgroup_size)

@@ -41,6 +41,7 @@ class Host:
         self._visit(entry, {p: i for i, p in enumerate(parameters)}, (self.function,))
 
     def _choose(self, wanted: str | None) -> str:
+        """The public function to follow: the one that is wanted, or else the only one."""
         public = [
             name
             for name, op in self._functions.items()
@@ -54,7 +55,10 @@ class Host:
         raise InputError(f"the program {problem}; set `function` to one of: {', '.join(public)}")
 
     def _visit(self, function: Op, positions: dict[MlirValue, int], stack: tuple[str, ...]) -> None:
-        """`positions` says which of the public function's arguments each parameter is."""
+        """Record a function's launches and assumptions, and those of its callees.
+
+        `positions` says which of the public function's arguments each parameter is.
+        """
 
         def special(_: Scalars, op: Op) -> Expr | None:
             if op.name == "hal.buffer_view.dim" and op.operands[0] in positions:
@@ -82,6 +86,7 @@ class Host:
                 self._visit(self._functions[name], passed, (*stack, name))
 
     def _launch(self, op: Op, scalars: Scalars) -> None:
+        """Record one launch of a dispatch, or else why its numbers cannot be followed."""
         name = op.attributes["entry_points"][0].value[-1]
         workload, constants, resources = segments(op)[:3]
         fixed = {i for i, each in enumerate(resources) if "<constant>" in str(each.type)}
@@ -95,6 +100,7 @@ class Host:
             self.calls[name].append(call)
 
     def _assume(self, op: Op, scalars: Scalars) -> None:
+        """Record what a `util.assume.int` promises, as conditions on the function's inputs."""
         for result in op.results:
             # A number that is known only when the program runs says nothing about its sizes.
             with contextlib.suppress(Unsupported):
@@ -102,6 +108,7 @@ class Host:
                 self._conditions[reduce(partial(apply, "ori"), cases)] = None
 
     def _describe(self, check: Op, position: int) -> None:
+        """Take an argument's name, type and shape from the op that checks them at run time."""
         _, element, _, *sizes = (getattr(o.owner, "operation", None) for o in check.operands)
         assert element is not None
         shape = tuple(

@@ -14,13 +14,13 @@ _STORE = "iree_tensor_ext.dispatch.tensor.store"
 
 
 def counts(layout: str) -> tuple[int, int]:
-    """The bindings and the constants of a pipeline layout."""
+    """How many bindings and how many constants a pipeline layout has."""
     constants = re.search(r"constants = (\d+)", layout)
     return layout.count("#hal.pipeline.binding<"), int(constants[1]) if constants else 0
 
 
 def import_dispatch(function: Op, layout: str) -> Dispatch:
-    """Raises Unsupported, with the reason."""
+    """The dispatch that a function computes. Raises Unsupported, with the reason."""
     tensors, outputs = Tensors(), []
     for op in children(function):
         if op.name == _STORE:
@@ -49,6 +49,7 @@ def import_dispatch(function: Op, layout: str) -> Dispatch:
 
 
 def _indices(shape: Sequence[Expr], loops: Sequence[Expr]) -> tuple[Expr, ...]:
+    """For each dimension of an output, the first loop of that length that is not yet taken."""
     free, indices = list(loops), []
     for size in shape:
         match = next((loop for loop in free if loop.extent == size), None)
@@ -60,6 +61,7 @@ def _indices(shape: Sequence[Expr], loops: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 def _check(dispatch: Dispatch) -> None:
+    """Raise Unsupported unless the points of the loops can run in any order, and be counted."""
     parallel = set(dispatch.loops)
     if any(not reduction.loops <= parallel for reduction in dispatch.reductions):
         raise Unsupported("one reduction runs inside another")

@@ -32,7 +32,10 @@ LARGEST_UNROLLED_POWER = 16
 
 
 def parse(text: str | bytes) -> Op:
-    """The ops inside are freed with the result, so keep it while they are in use."""
+    """Parse a module.
+
+    The ops inside are freed with the result, so keep it while they are in use.
+    """
     return ir.Module.parse(text, ir.Context()).operation
 
 
@@ -43,6 +46,7 @@ def children(op: Op) -> Iterator[Op]:
 
 
 def descendants(op: Op, name: str | None = None) -> Iterator[Op]:
+    """Every op inside `op`, at any depth and in order; or only those called `name`."""
     for child in children(op):
         if name in (None, child.name):
             yield child
@@ -76,6 +80,7 @@ def dtype_of(kind: Any) -> str:
 
 
 def affine(tree: Any, dims: Sequence[Expr], symbols: Sequence[Expr] = ()) -> Expr:
+    """An affine expression of MLIR as one of ours, given its dimensions and its symbols."""
     if isinstance(tree, ir.AffineConstantExpr):
         return const(tree.value)
     if isinstance(tree, ir.AffineDimExpr | ir.AffineSymbolExpr):
@@ -130,6 +135,7 @@ def arithmetic(op: Op, args: Sequence[Expr]) -> Expr:
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
+    """`base` to a power. A small whole exponent becomes a product."""
     for count in range(1, LARGEST_UNROLLED_POWER + 1):
         if exponent == base.like(count):
             return reduce(Expr.__mul__, [base] * count)

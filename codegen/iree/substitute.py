@@ -42,6 +42,8 @@ _WRAPPER = """
 
 @dataclass(frozen=True)
 class Substitution:
+    """What iree-compile needs to put one kernel in the place of its own."""
+
     entry: Entry
     files: dict[str, bytes]
     object: str  # the file that holds a GPU kernel
@@ -49,6 +51,7 @@ class Substitution:
 
 
 def substitution(site: Site, kernel: Kernel, target: Target) -> Substitution:
+    """The replacement for a site's executable, in the form that this kind of kernel needs."""
     shell, entry = site.shell, Entry(site.name, site.shell.workloads, kernel.geometry)
     # The kernel's hash is in the names, so that a file of another export is never taken for it.
     stem = re.sub(r"\W", "_", shell.executable, flags=re.A)[:100] + "_" + kernel.digest[:8]
@@ -89,6 +92,7 @@ def substitution(site: Site, kernel: Kernel, target: Target) -> Substitution:
 
 
 def _wrapper(site: Site, kernel: Kernel, entry: Entry) -> str:
+    """A module whose function passes the dispatch's arguments on to a CPU kernel."""
     assert site.dispatch
     layout = f"layout({site.shell.layout})"
     arguments = {

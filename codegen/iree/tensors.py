@@ -33,6 +33,8 @@ _REDUCERS |= {"maxsi", "minsi", "maxui", "minui", "andi", "ori", "xori"}
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor as its shape, and a function that gives the expression of any one element."""
+
     shape: Sequence[Expr]
     at: Callable[[Indices], Expr]
 
@@ -43,6 +45,11 @@ def bounded(index: Expr, extent: Expr) -> Expr:
 
 
 class Tensors:
+    """Reads the tensors of one function on demand: call it with an MLIR value.
+
+    It collects in `buffers` each buffer that those tensors reach.
+    """
+
     def __init__(self) -> None:
         self.buffers: list[Buffer] = []
         self.scalars = Scalars({}, self._scalar)
@@ -50,6 +57,7 @@ class Tensors:
         self._numbers = itertools.count()
 
     def new_loop(self, extent: Expr) -> Expr:
+        """A loop that differs from every other one of this dispatch."""
         if not extent.uniform:
             raise Unsupported("a size depends on the data")
         return expr.loop(next(self._numbers), extent)
@@ -91,6 +99,7 @@ class Tensors:
         return position, self._slice(op, addresses, part.type.shape)
 
     def _scalar(self, scalars: Scalars, op: Op) -> Expr | None:
+        """Read a scalar op that exists only inside a dispatch. Any other op gives None."""
         if op.name == "hal.interface.constant.load":
             return Expr("constant", "i32", attr=op.attributes["ordinal"].value)
         if op.name == "iree_tensor_ext.dispatch.workload.ordinal":
@@ -136,6 +145,7 @@ class Tensors:
         raise Unsupported(f"`{name}` is not supported")
 
     def _slice(self, op: Op, whole: Tensor, result_shape: Sequence[int]) -> Tensor:
+        """The part of `whole` that an op's offsets, sizes and strides select."""
         lists = zip(("offsets", "sizes", "strides"), segments(op)[-3:], strict=True)
         offsets, sizes, strides = (
             self.scalars.mixed(list(op.attributes[f"static_{name}"]), dynamic)
@@ -255,7 +265,10 @@ class Tensors:
 
 
 def _reduction(step: Expr, which: int, loop: Expr, initial: Expr) -> Expr:
-    """`step` computes the next running value of output `which` from the last one."""
+    """Recognise the body of a `linalg` reduction, and give it as a `reduce` node.
+
+    `step` computes the next running value of output `which` from the last one.
+    """
     running = Expr("running", step.dtype, attr=which)
     terms = [arg for arg in step.args if arg != running]
     coupled = any(node.op == "running" for node in expr.nodes(*terms))
@@ -268,6 +281,7 @@ def _reduction(step: Expr, which: int, loop: Expr, initial: Expr) -> Expr:
 
 
 def _table(values: MlirValue, kind: MlirValue) -> Tensor:
+    """A constant tensor. Unless all its elements are equal, it becomes a tree of selects."""
     shape, dtype = [const(size) for size in kind.shape], dtype_of(kind)
     if isinstance(values, ir.DenseElementsAttr) and values.is_splat:
         return Tensor(shape, lambda _: const(values.get_splat_value().value, dtype))

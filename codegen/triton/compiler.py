@@ -36,6 +36,7 @@ def load(source: str) -> Any:
 
 
 def _typed(source: str, dispatch: Dispatch) -> Any:
+    """The kernel with its arguments' types and alignments, which Triton's JIT would infer."""
     function = load(source)
     kinds = ["*i8"] * dispatch.bindings + ["i32"] * dispatch.constants
     aligned = {

@@ -19,7 +19,10 @@ MOST_UNROLLED = 2048  # products for each thread and trip, where there is no mat
 
 @dataclass(frozen=True)
 class DotBlocks(Blocks):
-    """`block_k` counts the steps of the reduction in one trip of the main loop."""
+    """The parameters of a template with a main loop.
+
+    `block_k` counts the steps of the reduction in one trip of the main loop.
+    """
 
     block_k: int
     stages: int

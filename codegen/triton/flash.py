@@ -85,9 +85,8 @@ class TritonAttention(DotTemplate[DotBlocks]):
 
     def sensible(self, s: DotBlocks, extent: Callable[[Expr], int]) -> bool:
         sides = ((s.block_m, self.m), (s.block_k, self.shape.k))
-        return all(
-            side <= SMALLEST or side < 2 * extent(loop) for side, loop in sides
-        ) and s.warps <= max(4, s.block_m // SMALLEST)
+        snug = all(side <= SMALLEST or side < 2 * extent(loop) for side, loop in sides)
+        return snug and s.warps <= max(4, s.block_m // SMALLEST)
 
     def starts(self, launch: Launch) -> list[Guess]:
         # The warps, the queries, the keys, the stages, and the most registers.

@@ -20,7 +20,7 @@ from tilefarm.codegen.triton.tile import Tile, workgroup
 
 @dataclass(frozen=True)
 class Settings(DotBlocks):
-    """Tiles run in bands that are `group_m` tiles high."""
+    """A config of `triton_matmul`. Tiles run in bands that are `group_m` tiles high."""
 
     block_n: int
     group_m: int

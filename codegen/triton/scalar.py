@@ -10,6 +10,7 @@ import numpy as np
 from tilefarm.codegen import dtypes
 from tilefarm.codegen.expr import Expr, apply, cast, compare, select
 from tilefarm.codegen.native import functions
+from tilefarm.codegen.native.scalar import RELATIONS, is_cast
 
 TYPES = {
     **{f"i{bits}": f"tl.int{bits}" for bits in (1, 8, 16, 32, 64)},
@@ -39,12 +40,11 @@ _FORMS = {
     "sqrt": "tl.sqrt_rn({})",
     **{name: f"tl.{name}({{}})" for name in ("exp2", "floor", "ceil")},
 }
-_CASTS = {"extsi", "extui", "trunci", "extf", "truncf", "sitofp", "uitofp", "fptosi", "fptoui"}
-_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
 
 def literal(value: float, dtype: str) -> str:
+    """A scalar constant. NaN, the infinities and -0.0 are written as their bits."""
     if not dtypes.is_float(dtype):
         return f"tl.full((), {value % 2 if dtype == 'i1' else value}, {TYPES[dtype]})"
     if math.isfinite(value) and (value or math.copysign(1, value) > 0):
@@ -77,14 +77,14 @@ def operate(op: str, dtype: str, *args: str) -> str:
 
 
 def _compared(predicate: str, left: str, right: str) -> str:
-    """Triton's comparisons of floats are false for NaN, except `!=`."""
+    """A `cmpf`. Triton's comparisons of floats are false for NaN, except `!=`."""
     relation = predicate[1:]
     if predicate == "ord":
         return f"({left} == {left}) & ({right} == {right})"
     if predicate == "one":
         return f"({left} < {right}) | ({left} > {right})"
     if predicate[0] == "o":
-        return f"{left} {_RELATIONS[relation]} {right}"
+        return f"{left} {RELATIONS[relation]} {right}"
     opposite = "ord" if predicate == "uno" else f"o{_OPPOSITES[relation]}"
     return f"~({_compared(opposite, left, right)})"
 
@@ -100,8 +100,8 @@ def text_of(node: Expr, *args: str) -> str:
         return _compared(predicate, *(widened(arg, source) for arg in args))
     if op == "cmpi":
         left, right = (widened(arg, source, predicate[0] == "u") for arg in args)
-        return f"{left} {_RELATIONS[predicate[-2:]]} {right}"
-    if op not in _CASTS:
+        return f"{left} {RELATIONS[predicate[-2:]]} {right}"
+    if not is_cast(op):
         return operate(op, node.dtype, *args)
     value = widened(args[0], source, op in ("extui", "uitofp"))
     if op.startswith("fpto"):

@@ -24,7 +24,10 @@ LONGEST_BLOCK = 32768
 
 @dataclass(frozen=True)
 class Settings(Blocks):
-    """A row of known length that fits in `block_n` is read once. Others are read for each pass."""
+    """A config of `triton_softmax`.
+
+    A row of known length that fits in `block_n` is read once. Others are read for each pass.
+    """
 
     block_n: int
 
@@ -92,7 +95,10 @@ class TritonSoftmax(TritonTemplate[Settings]):
             tile.store_all(self.dispatch.stores)
 
     def _whole_rows(self, tile: Tile, one_loop: dict[Expr, Expr]) -> None:
-        """With one loop for every pass, what the passes have in common is computed once."""
+        """Write rows that fit in one block.
+
+        With one loop for every pass, what the passes have in common is computed once.
+        """
         stores = [
             Store(each.buffer, each.index, expr.substitute(each.value, one_loop))
             for each in self.dispatch.stores

@@ -15,8 +15,11 @@ _SHAPES = ("[:, None]", "[None, :]")
 
 
 class Tile:
-    """Remembers what it has written, so use one within a single loop body. A value is a scalar, or
-    a block with two axes, either of which has length one if the value does not vary along it."""
+    """Writes any part of the dispatch for one block of points.
+
+    It remembers what it has written, so use one within a single loop body. A value is a scalar, or
+    a block with two axes, either of which has length one if the value does not vary along it.
+    """
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class Tile:
         self._corner = Tile(source, self.origin.values()) if axes else self
 
     def value(self, node: Expr) -> str:
+        """Write what computes `node`, unless that was done before, and return its name."""
         if node not in self._values:
             self._values[node] = self._write(node)
         return self._values[node]
@@ -58,7 +62,10 @@ class Tile:
         return self.padded(self.block(node), depth, scalar.literal(0, node.dtype))
 
     def store_all(self, stores: Iterable[Store]) -> None:
-        """An output may also be an input, so all values are computed before any is written."""
+        """Write the outputs.
+
+        An output may also be an input, so all values are computed before any is written.
+        """
         for buffer, index, value in [(s.buffer, s.index, self.block(s.value)) for s in stores]:
             if self.source.dispatch.buffers[buffer].dtype == "i1":
                 value = f"{value}.to(tl.int8)"
@@ -71,6 +78,7 @@ class Tile:
         return self.source.let(f"tl.broadcast_to({value}, {self.shape})")
 
     def _lanes(self, span: Span) -> str:
+        """The offsets 0, 1, ... along one of the tile's axes."""
         return f"tl.arange(0, {span.size}){_SHAPES[self.axes.index(span)]}"
 
     def _left(self, span: Span) -> str:
@@ -81,9 +89,10 @@ class Tile:
         """Which points are inside `loops`. It is empty if all are."""
         ragged = [span for span in self.axes if span.ragged and span.loop in loops]
         inside = " & ".join(f"({self._lanes(s)}.to(tl.int64) < {self._left(s)})" for s in ragged)
-        return inside and self.source.let(inside, "inside")
+        return self.source.let(inside, "inside") if inside else ""
 
     def _base(self, buffer: int) -> str:
+        """A typed pointer to the first element of a buffer."""
         described = self.source.dispatch.buffers[buffer]
         base = f"binding_{described.binding}"
         if described.offset.static != 0:  # Dividing and multiplying shows Triton the alignment.
@@ -104,7 +113,10 @@ class Tile:
         return strides if near and not index.reads else None
 
     def _address(self, buffer: int, index: Expr, clamped: Sequence[Span] = ()) -> str:
-        """Where it can be, this is one 64-bit address and a block of 32-bit offsets from it."""
+        """The pointers to a buffer's elements at `index`.
+
+        Where it can be, this is one 64-bit address and a block of 32-bit offsets from it.
+        """
         if (strides := self._strides(index)) is None:
             return self.source.let(f"{self._base(buffer)} + {self.value(index)}", "address")
         offsets = []
@@ -118,9 +130,12 @@ class Tile:
         return self.source.let(f"{corner} + ({' + '.join(offsets) or 0})", "address")
 
     def _load(self, node: Expr) -> str:
-        """Rows past the end of the output are never stored, so they may repeat the last one. That
+        """Load a block, and read nothing outside the buffer.
+
+        Rows past the end of the output are never stored, so they may repeat the last one. That
         spares a mask, which on AMD is a branch. But on NVIDIA a mask also spares the read, and that
-        counts for more in the short tiles that few rows get."""
+        counts for more in the short tiles that few rows get.
+        """
         index, parallel = node.args[0], self.source.dispatch.loops
         shortest = 64 if self.source.target.kind == "cuda" else 1
         clamped = [
@@ -156,6 +171,7 @@ class Tile:
 
 
 def span_of(loop: Expr, start: str, size: int) -> Span:
+    """`size` steps of a loop from `start`. They are ragged unless `size` always divides it."""
     return Span(loop, start, size, not divides(size, loop))
 
 
