@@ -2,7 +2,6 @@
 
 import re
 
-from tilefarm.workers.emulator.triton import hopper
 from tilefarm.workers.emulator.triton.function import Function
 
 _SPACES = {"global": "ptr addrspace(1)", "shared": "ptr addrspace(3)"}
@@ -137,8 +136,11 @@ def define(f: Function) -> bool:
         return _matrix_rows(f, rows[1], int(rows[2]), bool(rows[3]))
     if name == "nvvm.bar.warp.sync":
         return f.meet()
-    if "wgmma" in name or name.startswith("nvvm.fence.proxy"):
-        return hopper.define(f)
+    if name == "nvvm.wgmma.fence.sync.aligned":
+        # Triton 3.6 puts no proxy fence between `cp.async` and `wgmma`, whatever the config.
+        for fence in ("nvvm.fence.proxy.async.shared_cta", name):
+            f.lines.append(f"call void @llvm.{fence}()")
+        return f.give()
     if name.startswith("nvvm."):
         instruction = _ARITHMETIC.get(name.removeprefix("nvvm."))
         return instruction is not None and f.give(f.let(instruction))
