@@ -20,7 +20,10 @@ import tilefarm
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.results.store import Store
 from tilefarm.tuner import records
-from tilefarm.workers import case, cpu, stopwatch, timing, vmfb
+from tilefarm.workers.checking import case
+from tilefarm.workers.devices import cpu
+from tilefarm.workers.iree import build_comparison
+from tilefarm.workers.timing import clock, sampling
 
 RNG = np.random.default_rng(0)
 MATMUL = """
@@ -82,11 +85,11 @@ def winner(run: tilefarm.Run) -> tuple[case.Case, cpu.CpuKernel]:
     return example, cpu.CpuKernel(kernel, cpu.Memory(example))
 
 
-def race(loaded: cpu.CpuKernel, other: Callable[[], object]) -> tuple[float, float, timing.Ratio]:
-    ours, theirs = timing.interleave(
-        [partial(loaded.time, cold=False), partial(stopwatch.wall_us, other)], 1, 4e6
+def race(loaded: cpu.CpuKernel, other: Callable[[], object]) -> tuple[float, float, sampling.Ratio]:
+    ours, theirs = sampling.interleave(
+        [partial(loaded.time, cold=False), partial(clock.wall_us, other)], 1, 4e6
     )
-    return statistics.median(ours), statistics.median(theirs), timing.speedup(theirs, ours)
+    return statistics.median(ours), statistics.median(theirs), sampling.speedup(theirs, ours)
 
 
 def against_openblas(run: tilefarm.Run) -> None:
@@ -154,8 +157,10 @@ def benchmark(name: str, out: Path) -> None:
     tilefarm.compile(exported.folder, source, out / f"{name}.vmfb")
     function, trying, tolerance = PROGRAMS[name]
     for inputs in trying():
-        module = vmfb.Module(
-            (out / f"{name}.vmfb").read_bytes(), vmfb.Invocation("main_graph", inputs), "local-task"
+        module = build_comparison.Module(
+            (out / f"{name}.vmfb").read_bytes(),
+            build_comparison.Invocation("main_graph", inputs),
+            "local-task",
         )
         np.testing.assert_allclose(module.outputs()[0], function(*inputs), **tolerance)
     print("the export matches numpy")

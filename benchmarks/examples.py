@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tilefarm.tuner import sweep_file
+from tilefarm.tuner.sweep import loader
 
 
 def sweep(name: str) -> dict[str, Any]:
     """Its keys, with file names that hold in any folder."""
-    file = sweep_file.load(sweep_file.example(name))
+    file = loader.load(loader.example(name))
     keys = file.sweep.model_dump(exclude_defaults=True)
     section = keys.get("kernel", keys)
     for key in section.keys() & {"input", "source", "reference"}:

@@ -24,9 +24,9 @@ from simulated_sweep import InProcess, sweep
 
 import tilefarm
 from tilefarm.results.store import Store
-from tilefarm.tuner.farm import Slot
-from tilefarm.tuner.ray_farm import RayFarm
-from tilefarm.tuner.tasks import Job
+from tilefarm.tuner.farm.ray_pool import RayFarm
+from tilefarm.tuner.farm.slots import Slot
+from tilefarm.tuner.farm.tasks import Job
 
 VALUES = {name: list(range(8)) for name in "abcdefgh"}
 SLOTS = 4

@@ -21,7 +21,7 @@ from testbed import Node, Testbed
 import tilefarm
 from tilefarm.results.store import Store
 from tilefarm.tuner import api
-from tilefarm.tuner.farm import LocalFarm
+from tilefarm.tuner.farm.pool import LocalFarm
 
 INPUT = Path(__file__).resolve().parent.parent / "configs" / "nonzero.mlir"
 CHILD, ACTOR = "tilefarm.workers.child", "ray::Worker"

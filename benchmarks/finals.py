@@ -17,8 +17,11 @@ import pandas as pd
 
 import tilefarm
 from tilefarm.results.store import Store
-from tilefarm.tuner import drift, finals, records
-from tilefarm.workers import case, cpu, timing
+from tilefarm.tuner import records
+from tilefarm.tuner.tuning import drift, finals
+from tilefarm.workers.checking import case
+from tilefarm.workers.devices import cpu
+from tilefarm.workers.timing import sampling
 
 NEAR = 3  # A trial that seemed this many times as slow as the fastest is not timed again.
 
@@ -32,7 +35,7 @@ def excesses(store: Store) -> Iterator[dict[str, float]]:
         memory = cpu.Memory(case.cases(site.dispatch, site.calls[0].launch({}))[0])
         kernels = [cpu.CpuKernel(records.kernel(store, trial), memory) for trial in near]
         timers = [partial(kernel.time, cold=False) for kernel in kernels]
-        logs = np.log(timing.interleave(timers, 100, 1e7))
+        logs = np.log(sampling.interleave(timers, 100, 1e7))
         times = pd.Series(np.median(logs - np.median(logs, 0), 1), [t.trial for t in near])
         times = np.exp(times - times.min())
         leaders = finals.finalists(trials, drift.timed_next(store.events()))

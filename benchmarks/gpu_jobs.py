@@ -9,9 +9,11 @@ from importlib.util import find_spec
 import numpy as np
 
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.workers import case, jobs, timing, vendor
-from tilefarm.workers.device import DeviceInfo, LaunchRefused
-from tilefarm.workers.reference import Expected
+from tilefarm.workers import jobs, vendor
+from tilefarm.workers.checking import case
+from tilefarm.workers.checking.reference import Expected
+from tilefarm.workers.devices.base import DeviceInfo, LaunchRefused
+from tilefarm.workers.timing import sampling
 
 SAMPLED = 1 << 16  # outputs that each trial is checked on
 
@@ -58,7 +60,7 @@ def screen(
         got = example.view(after, part.buffer)[part.index]
         if not (right := case.agrees(got, part, None, jobs.slack_for(kernel, problem))).all():
             return jobs.Outcome("wrong_result", f"{(~right).sum()} of {len(right)} are wrong")
-    return jobs.Outcome("ok", "", timing.screen(lambda n: loaded.time(n, True), 1, best_us)[0])
+    return jobs.Outcome("ok", "", sampling.screen(lambda n: loaded.time(n, True), 1, best_us)[0])
 
 
 def check(kernel: Kernel, problem: jobs.Problem, info: DeviceInfo) -> None:
@@ -109,7 +111,7 @@ def race(
     timers = {label: functools.partial(gpu.time, x, cold=True) for label, x in launches.items()}
     library, timer = vendor.entrant(problem, info)
     timers |= {"blas": timer} if timer else {}
-    samples = timing.interleave(list(timers.values()), 1, 100_000)
+    samples = sampling.interleave(list(timers.values()), 1, 100_000)
     return dict(zip(timers, samples, strict=True)), library.message
 
 

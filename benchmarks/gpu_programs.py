@@ -14,9 +14,10 @@ from gpu_table import call, find_card
 from gpu_work import SCALARS, read_program
 
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import runtime, stopwatch, timing, vmfb
 from tilefarm.workers.child import Child
-from tilefarm.workers.device import DeviceInfo
+from tilefarm.workers.devices.base import DeviceInfo
+from tilefarm.workers.iree import build_comparison, runtime
+from tilefarm.workers.timing import clock, sampling
 
 _NARROWEST = {"linear": "f16", "attention": "f16", "softmax": "f32"}
 SLOW_BASELINES = [("linear", 4096), ("attention", 2048)]  # IREE takes too long over these.
@@ -25,12 +26,12 @@ SLOW_BASELINES = [("linear", 4096), ("attention", 2048)]  # IREE takes too long 
 def _compare_row(folder: Path, name: str, size: int, info: DeviceInfo) -> dict[str, Any]:
     program = read_program(folder / f"{name}.json")
     inputs = [
-        vmfb.Generated(a.dtype, tuple(n or size for n in a.shape)) if a.shape else scalar
+        runtime.Generated(a.dtype, tuple(n or size for n in a.shape)) if a.shape else scalar
         for a, scalar in zip(program.arguments, [size, *SCALARS], strict=False)
     ]
     builds = [(folder / f"{stem}.vmfb").read_bytes() for stem in (name, f"{name}-{size}")]
-    invocation = vmfb.Invocation(program.function, inputs)
-    (found,) = vmfb.compare(*builds, _NARROWEST.get(name, ""), invocation, info)
+    invocation = build_comparison.Invocation(program.function, inputs)
+    (found,) = build_comparison.compare(*builds, _NARROWEST.get(name, ""), invocation, info)
     return {**vars(found), "speedup": str(found.speedup)}
 
 
@@ -54,7 +55,7 @@ def _torch_builds(model: gpu_model.Encoder) -> tuple[np.ndarray, dict[str, Calla
 def _compare_model(folder: Path, small: bool, info: DeviceInfo) -> dict[str, Any]:
     """Each build's time, and its error as a share of the output's norm."""
     model, uri = gpu_model.encoder(small), runtime.uris(info)[0]
-    invocation = vmfb.Invocation("main_graph", list(gpu_model.inputs(model).values()))
+    invocation = build_comparison.Invocation("main_graph", list(gpu_model.inputs(model).values()))
     files = {"untuned": "model.vmfb", "tuned": "model-tuned.vmfb"}
     modules = {
         k: runtime.Module((folder / f).read_bytes(), invocation, uri) for k, f in files.items()
@@ -64,14 +65,14 @@ def _compare_model(folder: Path, small: bool, info: DeviceInfo) -> dict[str, Any
     if find_spec("torch"):
         exact, builds = _torch_builds(model)
         outputs |= {name: build().cpu().numpy() for name, build in builds.items()}
-        timers |= {name: partial(stopwatch.wall_us, build) for name, build in builds.items()}
-    samples = dict(zip(timers, timing.interleave(list(timers.values()), 1), strict=True))
+        timers |= {name: partial(clock.wall_us, build) for name, build in builds.items()}
+    samples = dict(zip(timers, sampling.interleave(list(timers.values()), 1), strict=True))
     exact = exact.astype(float)
     return {
         name: {
             "time_us": statistics.median(each),
             "error": float(np.linalg.norm(outputs[name] - exact) / np.linalg.norm(exact)),
-            "tuned_against_it": str(timing.speedup(each, samples["tuned"])),
+            "tuned_against_it": str(sampling.speedup(each, samples["tuned"])),
         }
         for name, each in samples.items()
     }

@@ -16,8 +16,9 @@ from gpu_work import launch_of, read_program
 from tilefarm.codegen import generators
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.workers import case, cuda
-from tilefarm.workers.gpu import Launcher
+from tilefarm.workers.checking import case
+from tilefarm.workers.devices import cuda
+from tilefarm.workers.devices.gpu import Launcher
 
 TOOLS = ("memcheck", "racecheck")
 SIZE = 131

@@ -28,10 +28,11 @@ from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.native import peaks
 from tilefarm.codegen.space import Space
 from tilefarm.errors import TilefarmError
-from tilefarm.tuner import measured
-from tilefarm.workers import jobs, timing
+from tilefarm.tuner.search import measured
+from tilefarm.workers import jobs
 from tilefarm.workers.child import Child, WorkerLost
-from tilefarm.workers.device import DeviceInfo
+from tilefarm.workers.devices.base import DeviceInfo
+from tilefarm.workers.timing import sampling
 
 LONG_SECONDS, TRIAL_SECONDS = 300, 20
 ROUND, FINALISTS = 8, 3
@@ -175,7 +176,7 @@ class Row:
             row.setdefault(f"{generator}_config", self.finalists[int(label)].config)
         for peer in sorted(samples.keys() - kernels.keys()):
             row[f"{peer}_us"] = times[peer]
-            row[f"against_{peer}"] = str(timing.speedup(samples[peer], samples[best]))
+            row[f"against_{peer}"] = str(sampling.speedup(samples[peer], samples[best]))
         demand = peaks.demand(self.site.dispatch, self.problem.launch, self.info.target)
         stream = "copy" if self.site.dispatch.loads else "fill"
         row[f"share_of_{stream}_probe"] = demand.bytes / times[best] * 1e6 / limits[stream]

@@ -75,9 +75,12 @@ def compare(n: int | None, small: bool) -> None:
     import examples
 
     import tilefarm
-    from tilefarm.tuner import plan, sweep_file
-    from tilefarm.tuner.farm import LocalFarm
-    from tilefarm.workers import cpu, jobs, timing
+    from tilefarm.tuner.farm.pool import LocalFarm
+    from tilefarm.tuner.plan import planner
+    from tilefarm.tuner.sweep import loader
+    from tilefarm.workers import jobs
+    from tilefarm.workers.devices import cpu
+    from tilefarm.workers.timing import sampling
 
     sweep = examples.sweep("matmul_c") | {"budget": {}, "search": {"sampler": "exhaustive"}}
     if n:
@@ -98,15 +101,17 @@ def compare(n: int | None, small: bool) -> None:
     ours = {name: int(row[f"param_{name}"]) for name in sweep["space"]}
     assert set(trials.status) == {"ok"} and len(trials) == theirs["configs"]
     with LocalFarm() as farm:
-        (study,) = plan.make(sweep_file.load(sweep), farm).studies
+        (study,) = planner.make(loader.load(sweep), farm).studies
     kernels = [study.builder(config)() for config in (theirs["winner"], ours)]
-    samples = [o.samples_us for o in jobs.contest(kernels, study.problem, 60, cpu.probe()[0])]
+    samples = [
+        o.samples_us for o in jobs.measure_interleaved(kernels, study.problem, 60, cpu.probe()[0])
+    ]
     print(f"{len(trials)} configs at {sweep['sizes'][0]} on {study.card}")
     rows = zip(("Kernel Tuner", "tilefarm"), (theirs_s, ours_s), samples, strict=True)
     for (tuner, taken, times), config in zip(rows, (theirs["winner"], ours), strict=True):
         print(f"  {tuner:12} {taken:6.1f} s  winner {statistics.median(times):8.0f} us  {config}")
     print(f"  tilefarm took {ours_s / theirs_s:.2f} of the time")
-    print(f"  its winner's speed against Kernel Tuner's: {timing.speedup(*samples)}")
+    print(f"  its winner's speed against Kernel Tuner's: {sampling.speedup(*samples)}")
 
 
 def main() -> None:

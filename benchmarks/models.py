@@ -20,16 +20,18 @@ import tilefarm
 from tilefarm.codegen.iree import bundle, tools
 from tilefarm.codegen.program import Program
 from tilefarm.results.store import Store
-from tilefarm.tuner import ranking, records, source
-from tilefarm.tuner.whole import Subject
-from tilefarm.workers import profile, stopwatch, timing, vmfb
-from tilefarm.workers.cpu import probe
+from tilefarm.tuner import records
+from tilefarm.tuner.plan import hotspots, model_source
+from tilefarm.tuner.plan.model_runner import Model
+from tilefarm.workers.devices.cpu import probe
+from tilefarm.workers.iree import build_comparison, profile
+from tilefarm.workers.timing import clock, sampling
 
 MINILM = {"input": "Xenova/all-MiniLM-L6-v2", "sizes": {"batch_size": 1, "sequence_length": 128}}
 OTHER_FLAGS = ["--iree-opt-data-tiling"]
 
 
-def inputs_for(session: onnxruntime.InferenceSession, subject: Subject) -> dict[str, np.ndarray]:
+def inputs_for(session: onnxruntime.InferenceSession, subject: Model) -> dict[str, np.ndarray]:
     rng, feeds = np.random.default_rng(0), {}
     for described, value in zip(session.get_inputs(), subject.sizes[0].values, strict=True):
         if value.dtype == "f32":
@@ -54,7 +56,7 @@ def sweep_for(name: str, targets: list[str]) -> dict[str, object]:
     return (MINILM if name == "minilm" else {"input": name}) | {"targets": targets}
 
 
-def stored(run: tilefarm.Run) -> tuple[Subject, list[Program]]:
+def stored(run: tilefarm.Run) -> tuple[Model, list[Program]]:
     with Store(run.folder) as store:
         return records.subject(store), list(records.programs(store).values())
 
@@ -68,7 +70,7 @@ def print_shares(program: Program, costs: dict[str, float], winners: dict[str, s
     won = dict.fromkeys(("native", "iree", "neither"), 0.0)
     for name, cost in costs.items():
         won[winners.get(name, "neither")] += cost / sum(costs.values())
-    print(f"of the untuned time, covered by: {percentages(ranking.coverage(program, costs))}")
+    print(f"of the untuned time, covered by: {percentages(hotspots.coverage(program, costs))}")
     print(f"of the untuned time, won by: {percentages(won)}", flush=True)
 
 
@@ -86,8 +88,8 @@ def without_a_card(name: str, targets: list[str], out: Path) -> None:
     subject, programs = stored(run)
     for program in programs:
         size = subject.weightiest
-        costs = {site.name: ranking.estimate(site, program, size) or 0 for site in program.sites}
-        shares = percentages(ranking.coverage(program, costs))
+        costs = {site.name: hotspots.estimate(site, program, size) or 0 for site in program.sites}
+        shares = percentages(hotspots.coverage(program, costs))
         print(f"{program.target.name}: {len(costs)} dispatches; by estimate, covered by: {shares}")
     untimed = list(trials.query("status == 'untimed'").trial)
     for each in run.export(folder / "tuned", trials=untimed):
@@ -97,7 +99,7 @@ def without_a_card(name: str, targets: list[str], out: Path) -> None:
 def benchmark(name: str, minutes: float, out: Path) -> None:
     sweep = sweep_for(name, ["cpu"])
     model, folder, start = (
-        source.locate(sweep["input"], Path(sweep["input"])),
+        model_source.locate(sweep["input"], Path(sweep["input"])),
         out / Path(name).stem,
         time.monotonic(),
     )
@@ -139,21 +141,23 @@ def benchmark(name: str, minutes: float, out: Path) -> None:
         session = session_for(model, threads)
         feeds = inputs_for(session, subject)
         modules = [
-            vmfb.Module(data, vmfb.Invocation(program.function, list(feeds.values())), uri)
+            build_comparison.Module(
+                data, build_comparison.Invocation(program.function, list(feeds.values())), uri
+            )
             for data in builds.values()
         ]
         gap = np.abs(modules[0].outputs()[0] - session.run(None, feeds)[0]).max()
         timers = [
             *(module.time for module in modules),
-            partial(stopwatch.wall_us, partial(session.run, None, feeds)),
+            partial(clock.wall_us, partial(session.run, None, feeds)),
         ]
-        tuned, *others = timing.interleave(timers, 1, 6e6)
+        tuned, *others = sampling.interleave(timers, 1, 6e6)
         print(f"{uri}: {statistics.median(tuned) / 1000:.1f} ms, within {gap:.1e} of onnxruntime")
         for label, samples in zip([*list(builds)[1:], "onnxruntime"], others, strict=True):
-            gain = timing.speedup(samples, tuned)
+            gain = sampling.speedup(samples, tuned)
             print(f"  {label}: {statistics.median(samples) / 1000:.1f} ms; {gain}", flush=True)
 
-    call = vmfb.Invocation(program.function, list(feeds.values()))
+    call = build_comparison.Invocation(program.function, list(feeds.values()))
     usage = profile.profile(builds["default"], call, probe()[0])
     entries = bundle.read_manifest(exported.folder)["dispatches"]
     print_shares(

@@ -30,14 +30,14 @@ from tilefarm.codegen.domain import Config, Domain
 from tilefarm.codegen.grid import Grid, Table
 from tilefarm.results import recorded
 from tilefarm.results.rows import Trial
-from tilefarm.tuner.guide import Guide
-from tilefarm.tuner.history import of_recorded
-from tilefarm.tuner.search import Search
-from tilefarm.tuner.transfer import Source
+from tilefarm.tuner.search.ask_tell import Search
+from tilefarm.tuner.search.bayes_opt import BayesianOptimizer
+from tilefarm.tuner.search.history import of_recorded
+from tilefarm.tuner.search.transfer import Observations
 
 MARKS = (25, 50, 100, 200)
 FIRST_SEED = 2000  # The recipe was chosen on other seeds.
-RECIPE = ("candidates", "encoding", "guide", "surrogate", "transfer")
+RECIPE = ("candidates", "encoding", "bayes_opt", "gp", "transfer")
 
 
 class Record:
@@ -65,14 +65,14 @@ def ours(
     length: int,
     sampler: str = "default",
     in_flight: int = 1,
-    history: Sequence[Source] = (),
+    history: Sequence[Observations] = (),
     to_the_end: bool = False,
 ) -> list[int]:
     """A result comes back once `in_flight` trials have started. The optimum ends the run.
 
-    The sampler's `Guide` is asked directly, which gives the same configs in half the time.
+    The `BayesianOptimizer` is asked directly, which gives the same configs in half the time.
     """
-    search, running = Guide(record.table, seed, lambda: history), deque()
+    search, running = BayesianOptimizer(record.table, seed, lambda: history), deque()
     if sampler != "default":
         search = Search(record.table, [], seed, sampler)
     run, optimum = [], record.times.argmin()
@@ -92,7 +92,9 @@ class Study:
         if not self.records:
             raise SystemExit(f"{folder} has no .csv.gz files")
         self.cache, self.first_seed = cache, first_seed
-        code = b"".join(Path(tuner.__path__[0], f"{name}.py").read_bytes() for name in RECIPE)
+        code = b"".join(
+            Path(tuner.__path__[0], "search", f"{name}.py").read_bytes() for name in RECIPE
+        )
         recipe = hashlib.sha256(code).hexdigest()[:8]
         # Each has a title, a name in the cache, a length, a number of seeds, and what runs it.
         self.strategies: dict[str, tuple[str, str, int, int, Callable[..., list[int]]]] = {
@@ -130,16 +132,16 @@ class Study:
         random.Random(seed).shuffle(others)
         return ours(record, seed, length, history=[source(other, seed) for other in others])
 
-    def complete(self, other: Record, seed: int) -> Source:
+    def complete(self, other: Record, seed: int) -> Observations:
         return other.source
 
-    def partial(self, other: Record, seed: int) -> Source:
+    def partial(self, other: Record, seed: int) -> Observations:
         run, whole = self.run("alone", other, seed // 100 - self.first_seed), other.source
-        return Source([whole.configs[row] for row in run], [whole.times[row] for row in run])
+        return Observations([whole.configs[row] for row in run], [whole.times[row] for row in run])
 
-    def shuffled(self, other: Record, seed: int) -> Source:
+    def shuffled(self, other: Record, seed: int) -> Observations:
         rng, times = random.Random(f"{other.name} {seed}"), other.source.times
-        return Source(other.source.configs, rng.sample(times, len(times)))
+        return Observations(other.source.configs, rng.sample(times, len(times)))
 
     def curves(self, name: str, seeds: int) -> np.ndarray:
         """By seed, space and trial."""

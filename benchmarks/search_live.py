@@ -17,8 +17,9 @@ from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.iree import calls
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.space import Space
-from tilefarm.tuner.search import Search
-from tilefarm.workers import cpu, jobs
+from tilefarm.tuner.search.ask_tell import Search
+from tilefarm.workers import jobs
+from tilefarm.workers.devices import cpu
 
 NEAR = 1.05
 FINALISTS = 20
@@ -57,7 +58,9 @@ class Times:
     def settle(self) -> None:
         """The least of many times is partly luck, so the leaders are timed again, in turns."""
         keys = sorted(self.us, key=self.us.__getitem__)[:FINALISTS]
-        outcomes = jobs.contest([self.kernels[key] for key in keys], self.problem, 60, self.device)
+        outcomes = jobs.measure_interleaved(
+            [self.kernels[key] for key in keys], self.problem, 60, self.device
+        )
         again = [statistics.median(outcome.samples_us) for outcome in outcomes]
         # The machine may be faster or slower now, and the other configs keep their first times.
         drift = statistics.median(us / self.us[key] for key, us in zip(keys, again, strict=True))

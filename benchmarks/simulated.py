@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.kernel import Geometry, Kernel
 from tilefarm.codegen.targets import Target
-from tilefarm.workers.device import DeviceInfo
+from tilefarm.workers.devices.base import DeviceInfo
 from tilefarm.workers.jobs import Outcome
 
 TARGET = Target("hip", "gfx942")

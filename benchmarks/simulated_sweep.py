@@ -11,10 +11,13 @@ import simulated
 
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.grid import Grid
-from tilefarm.tuner import plan, running, sweep_file
-from tilefarm.tuner.farm import Farm, Slot
-from tilefarm.tuner.study import Study
-from tilefarm.workers.device import DeviceInfo
+from tilefarm.tuner.farm.pool import Farm
+from tilefarm.tuner.farm.slots import Slot
+from tilefarm.tuner.plan import planner
+from tilefarm.tuner.plan.study import Study
+from tilefarm.tuner.sweep import loader
+from tilefarm.tuner.tuning import sweep_run
+from tilefarm.workers.devices.base import DeviceInfo
 from tilefarm.workers.jobs import Problem
 
 
@@ -94,8 +97,8 @@ def sweep(
             for card in dict.fromkeys(device.card for device in found)
             for i in range(studies)
         ]
-        return plan.Plan(file, None, False, found, {}, {}, [], made)
+        return planner.Plan(file, None, False, found, {}, {}, [], made)
 
-    file = sweep_file.load({"input": "simulated", "search": {"sampler": "random"}, **keys})
-    with mock.patch.object(plan, "make", make):
-        running.run(file, folder, farm, None, False)
+    file = loader.load({"input": "simulated", "search": {"sampler": "random"}, **keys})
+    with mock.patch.object(planner, "make", make):
+        sweep_run.run(file, folder, farm, None, False)

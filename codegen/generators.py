@@ -114,7 +114,7 @@ GENERATORS = Registry[Generator](
     Generator,
     {
         "native": _Native(),
-        triton.NAME: _Triton(),
+        "triton": _Triton(),
         steering.NAME: _Iree(),
         "source": _Given(Convention.ENTRY),
     },

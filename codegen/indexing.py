@@ -5,12 +5,22 @@ An address is read as a polynomial. Its variables are the nodes that are not sum
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilefarm.codegen.expr import Expr, apply, const, product
 
 # Each term's variables, sorted, and its coefficient.
 Polynomial = dict[tuple[Expr, ...], int]
+Indices = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor as its shape, and a function that gives the expression of any one element."""
+
+    shape: Sequence[Expr]
+    at: Callable[[Indices], Expr]
 
 
 def _polynomial(node: Expr) -> Polynomial:

@@ -51,14 +51,14 @@ def fake_gpus_for_module(tmp_path_factory):
 @pytest.fixture
 def no_roofline(monkeypatch):
     """Sweeps do without the card's limits, which take longer to measure than a tiny search."""
-    monkeypatch.setattr("tilefarm.tuner.limits.measure", lambda *_: iter(()))
+    monkeypatch.setattr("tilefarm.tuner.tuning.limits.measure", lambda *_: iter(()))
 
 
 @pytest.fixture(scope="session")
 def tune(tmp_path_factory):
     """Runs a sweep over some MLIR with local workers, which start faster than Ray."""
     from tilefarm.tuner import api
-    from tilefarm.tuner.farm import LocalFarm
+    from tilefarm.tuner.farm.pool import LocalFarm
 
     def run(text, folder=None, **sweep):
         folder = folder or tmp_path_factory.mktemp("sweep")

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from tilefarm.codegen.triton import compiler
-from tilefarm.workers import case
+from tilefarm.workers.checking import case
 
 
 class Binding:

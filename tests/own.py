@@ -3,8 +3,10 @@
 import pytest
 
 from tilefarm.errors import TilefarmError
-from tilefarm.tuner import plan, sweep_file
-from tilefarm.workers import cpu, jobs
+from tilefarm.tuner.plan import planner
+from tilefarm.tuner.sweep import loader
+from tilefarm.workers import jobs
+from tilefarm.workers.devices import cpu
 
 
 class Here:
@@ -30,8 +32,8 @@ class Here:
 
 def planned(sweep):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "LocalFarm", Here)
-        return plan.make(sweep_file.load(sweep), Here())
+        patch.setattr(planner, "LocalFarm", Here)
+        return planner.make(loader.load(sweep), Here())
 
 
 def study(sweep):

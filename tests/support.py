@@ -13,7 +13,9 @@ from tilefarm.codegen import native, targets
 from tilefarm.codegen.iree import calls
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.program import input_node
-from tilefarm.workers import case, cpu, emulator
+from tilefarm.workers import emulator
+from tilefarm.workers.checking import case
+from tilefarm.workers.devices import cpu
 
 ROOT = Path(__file__).parent.parent
 GPU_TARGETS = ("cuda:sm_90", "hip:gfx942", "hip:gfx1100")

@@ -17,8 +17,11 @@ from ruamel.yaml import YAML
 from support import ROOT
 
 import tilefarm
-from tilefarm.tuner import api, benchmarking, cli, commands, runs, sweep_file
-from tilefarm.tuner.farm import LocalFarm
+from tilefarm.tuner import api, cli, runs
+from tilefarm.tuner.cli import commands
+from tilefarm.tuner.farm.pool import LocalFarm
+from tilefarm.tuner.sweep import loader
+from tilefarm.tuner.tuning import benchmarking
 
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,7 +58,7 @@ def with_stand_ins(page, words):
     """The parsed command, with its files replaced. None if it cannot run here."""
     given = vars(cli.parser().parse_args(words))
     if given.get("example"):
-        sweep_file.example(given["example"])
+        loader.example(given["example"])
     name = given["command"]
     if name in ("dashboard", "doctor") or given.get("address"):
         return None
@@ -131,7 +134,7 @@ def test_sweeps(page):
         if not {"input", "kernel", "recorded"} & set(keys):  # It shows a part of a sweep.
             own = {"constraints", "metrics"} & set(keys)
             keys |= {"kernel": {"source": "k.c"}} if own else {"input": "model.mlir"}
-        assert sweep_file.load(keys).sweep.model_fields_set == set(keys)
+        assert loader.load(keys).sweep.model_fields_set == set(keys)
 
 
 @pytest.mark.parametrize("page", PAGES)

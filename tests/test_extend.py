@@ -124,8 +124,9 @@ def test_sweeps_use_another_packages_parts(sample, tmp_path):
     code = """
 import json, tilefarm
 from tilefarm.results.store import Store
-from tilefarm.tuner import api, limits
-from tilefarm.tuner.farm import LocalFarm
+from tilefarm.tuner import api
+from tilefarm.tuner.tuning import limits
+from tilefarm.tuner.farm.pool import LocalFarm
 
 limits.measure = lambda *_: iter(())  # The roofline takes longer than these sweeps.
 space = {"template": ["rows", "scalar_rows"], "tile": [64]}
@@ -226,7 +227,8 @@ del importlib.metadata.entry_points
 from tilefarm.codegen import native
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.native import specimens
-from tilefarm.workers import device, jobs
+from tilefarm.workers.devices import base as device
+from tilefarm.workers import jobs
 
 (info,) = device.BACKENDS["cpu"].probe()
 dispatch = specimens.dispatches()[0]

@@ -13,7 +13,7 @@ import support
 
 import tilefarm
 from tilefarm.tuner import api
-from tilefarm.tuner.farm import LocalFarm
+from tilefarm.tuner.farm.pool import LocalFarm
 
 RELEASE = support.ROOT / "tests" / "stored" / "release-0.1.0"
 LINES = (RELEASE / "interface.txt").read_text().splitlines()

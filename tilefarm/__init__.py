@@ -8,13 +8,14 @@ run.export("tuned/")
 import importlib
 from typing import TYPE_CHECKING
 
+from tilefarm import _moved
 from tilefarm.errors import InputError, TilefarmError
 
 if TYPE_CHECKING:
     from tilefarm.codegen.grid import Grid
     from tilefarm.tuner.api import bench, compile, extract, run, verify
     from tilefarm.tuner.runs import Run, compare, open
-    from tilefarm.tuner.sampler import Sampler
+    from tilefarm.tuner.search.sampler import Sampler
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,7 +33,9 @@ __all__ = [
     "verify",
 ]
 _ELSEWHERE = dict.fromkeys(["Run", "compare", "open"], "tuner.runs")  # The rest are in tuner.api.
-_ELSEWHERE |= {"Grid": "codegen.grid", "Sampler": "tuner.sampler"}
+_ELSEWHERE |= {"Grid": "codegen.grid", "Sampler": "tuner.search.sampler"}
+
+_moved.install()
 
 
 def __getattr__(name: str) -> object:

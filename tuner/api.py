@@ -11,15 +11,18 @@ from tilefarm.codegen import codec, generators, program
 from tilefarm.codegen.iree import tools
 from tilefarm.errors import InputError
 from tilefarm.results.store import StrPath
-from tilefarm.tuner import benchmarking, lineup, plan, replay, running, sampler_names, sweep_file
-from tilefarm.tuner.farm import Farm, Job, LocalFarm
-from tilefarm.tuner.ray_farm import RayFarm, farm_for_short_work
-from tilefarm.tuner.runs import Run as Run
-from tilefarm.tuner.runs import open as open
-from tilefarm.tuner.sweep_values import LONGEST_SECONDS
+from tilefarm.tuner.farm.pool import Farm, LocalFarm
+from tilefarm.tuner.farm.ray_pool import RayFarm, farm_for_short_work
+from tilefarm.tuner.farm.tasks import Job
+from tilefarm.tuner.plan import planner
+from tilefarm.tuner.runs import Run
+from tilefarm.tuner.search import sampler_names
+from tilefarm.tuner.sweep import loader
+from tilefarm.tuner.sweep.value_types import LONGEST_SECONDS
+from tilefarm.tuner.tuning import benchmark_set, benchmarking, replay, sweep_run
 
 if TYPE_CHECKING:
-    from tilefarm.tuner.rebuild import Verdict
+    from tilefarm.tuner.export.recompile import Verdict
 
 SweepSource = StrPath | Mapping[str, Any]
 
@@ -50,7 +53,7 @@ def run_on(
     if file.sweep.recorded:
         replay.run(file, folder, trials, progress)
     else:
-        running.run(file, folder, farm, trials, progress)
+        sweep_run.run(file, folder, farm, trials, progress)
     return Run(folder)
 
 
@@ -76,12 +79,12 @@ def bench(
         benchmarking.refuse_taken(Path(out))
     with farm_for_short_work(address) as farm:
         if not isinstance(sweep, Mapping) and Path(sweep).is_dir():
-            name, chosen = Path(sweep).resolve().name, lineup.of_run(Path(sweep), farm)
+            name, chosen = Path(sweep).resolve().name, benchmark_set.of_run(Path(sweep), farm)
         else:
             file = _with_kernels(load(sweep))
-            name, chosen = file.name, lineup.of_sweep(file, farm)
+            name, chosen = file.name, benchmark_set.of_sweep(file, farm)
         if against is not None:
-            lineup.add_earlier(chosen, Path(against))
+            benchmark_set.add_earlier(chosen, Path(against))
         endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         free = filter(benchmarking.is_free, (Path("runs", f"{name}-bench{e}") for e in endings))
         folder = next(free) if out is None else Path(out)
@@ -89,18 +92,18 @@ def bench(
     return Run(folder)
 
 
-def load(sweep: SweepSource) -> sweep_file.SweepFile:
-    file = sweep_file.load(sweep)
+def load(sweep: SweepSource) -> loader.SweepFile:
+    file = loader.load(sweep)
     with file.blamed(("search", "sampler")):
         sampler_names.sampler_for(file.sweep.search.sampler, 0)
     return file
 
 
-def make_plan(sweep: SweepSource, farm: Farm) -> plan.Plan:
-    return plan.make(_with_kernels(load(sweep)), farm)
+def make_plan(sweep: SweepSource, farm: Farm) -> planner.Plan:
+    return planner.make(_with_kernels(load(sweep)), farm)
 
 
-def _with_kernels(file: sweep_file.SweepFile) -> sweep_file.SweepFile:
+def _with_kernels(file: loader.SweepFile) -> loader.SweepFile:
     if file.sweep.recorded:
         raise file.error(("recorded",), "a recorded space has times, but no kernels")
     return file
@@ -130,9 +133,9 @@ def extract(sweep: SweepSource, out: StrPath, *, address: str | None = None) -> 
 def compile(export: StrPath, source: StrPath, out: StrPath) -> None:
     """Build `source` with one target's export, after checking that the export is for it."""
     tools.tool("iree-compile")
-    from tilefarm.tuner import rebuild
+    from tilefarm.tuner.export import recompile
 
-    Path(out).write_bytes(rebuild.compile_with(Path(export), os.fspath(source)))
+    Path(out).write_bytes(recompile.compile_with(Path(export), os.fspath(source)))
 
 
 def verify(export: StrPath, source: StrPath | None = None) -> "list[Verdict]":
@@ -141,6 +144,6 @@ def verify(export: StrPath, source: StrPath | None = None) -> "list[Verdict]":
     By default that is the file that was tuned, as it is now.
     """
     tools.tool("iree-compile")
-    from tilefarm.tuner import rebuild
+    from tilefarm.tuner.export import recompile
 
-    return rebuild.verify(Path(export), None if source is None else os.fspath(source))
+    return recompile.verify(Path(export), None if source is None else os.fspath(source))

@@ -15,11 +15,11 @@ from tilefarm.results.store import Store
 from tilefarm.workers import software
 
 if TYPE_CHECKING:
-    from tilefarm.tuner.flag_sets import Contest
-    from tilefarm.tuner.plan import Plan
-    from tilefarm.tuner.sweep import Sweep
-    from tilefarm.tuner.whole import Subject
-    from tilefarm.workers.device import DeviceInfo
+    from tilefarm.tuner.plan.flag_search import FlagComparison
+    from tilefarm.tuner.plan.model_runner import Model
+    from tilefarm.tuner.plan.planner import Plan
+    from tilefarm.tuner.sweep.schema import Sweep
+    from tilefarm.workers.devices.base import DeviceInfo
 
 
 def put(store: Store, value: object) -> str:
@@ -79,10 +79,10 @@ def _follow_metrics(store: Store, plan: "Plan") -> None:
                     store.put_metrics(trial.trial, study.metrics(trial.config, trial.time_us))
 
 
-def subject(store: Store) -> "Subject":
-    from tilefarm.tuner.whole import Subject
+def subject(store: Store) -> "Model":
+    from tilefarm.tuner.plan.model_runner import Model
 
-    return codec.loads(Subject, store.blob(store.fact("subject")[0]))
+    return codec.loads(Model, store.blob(store.fact("subject")[0]))
 
 
 def programs(store: Store) -> dict[tuple[str, str], Program]:
@@ -91,10 +91,12 @@ def programs(store: Store) -> dict[tuple[str, str], Program]:
     return {(target, card): codec.loads(Program, store.blob(blob)) for target, card, blob in listed}
 
 
-def contests(store: Store) -> "dict[str, Contest]":
-    from tilefarm.tuner.flag_sets import Contest
+def contests(store: Store) -> "dict[str, FlagComparison]":
+    from tilefarm.tuner.plan.flag_search import FlagComparison
 
-    return {key: codec.loads(Contest, text) for key, text in store.fact("flag_sets", {}).items()}
+    return {
+        key: codec.loads(FlagComparison, text) for key, text in store.fact("flag_sets", {}).items()
+    }
 
 
 def refuse_replayed(store: Store) -> None:
@@ -117,6 +119,6 @@ def put_device(store: Store, device: "DeviceInfo") -> None:
 
 def devices(store: Store) -> "list[DeviceInfo]":
     """Every device that the run has had."""
-    from tilefarm.workers.device import DeviceInfo
+    from tilefarm.workers.devices.base import DeviceInfo
 
     return [codec.loads(DeviceInfo, each["info"]) for each in store.fact("devices", {}).values()]

@@ -15,7 +15,7 @@ from tilefarm.results.store import Store, StrPath
 if TYPE_CHECKING:
     import optuna
 
-    from tilefarm.tuner.export import Exported
+    from tilefarm.tuner.export.iree_export import Exported
 
 Table = Literal["trials", "best"]
 
@@ -83,7 +83,7 @@ class Run:
         size: str | None = None,
     ) -> "optuna.Study":
         """One study's trials as an Optuna study, in memory. Its values are microseconds."""
-        from tilefarm.tuner import optuna_study
+        from tilefarm.tuner.search import optuna_study
 
         with Store(self) as store:
             study, *others = _matching(store, dispatch, target, card, size)
@@ -163,9 +163,9 @@ class Run:
             usual = "header" if Path(out).suffix == ".h" else "json"
             form = format or ("iree" if self.is_program else usual)
             if form != "iree":
-                from tilefarm.tuner import lookup
+                from tilefarm.tuner.export import config_table
 
-                return lookup.export(
+                return config_table.export(
                     store, Path(out), form, target=target, card=card, size=size, trials=numbers
                 )
             if not self.is_program:
@@ -173,14 +173,14 @@ class Run:
                     "only a program is exported for IREE: use the format json or header"
                 )
             from tilefarm.codegen.iree import tools
-            from tilefarm.tuner.ray_farm import farm_for_short_work
+            from tilefarm.tuner.farm.ray_pool import farm_for_short_work
 
             tools.tool("iree-compile")  # Says what to install, if IREE is missing.
-            from tilefarm.tuner import export
+            from tilefarm.tuner.export import iree_export
 
             with farm_for_short_work(address) as farm:
-                return export.export(
-                    store, Path(out), export.Selection(target, card, size, numbers), farm
+                return iree_export.export(
+                    store, Path(out), iree_export.Selection(target, card, size, numbers), farm
                 )
 
 

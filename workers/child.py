@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import parcels
+from tilefarm.workers import payloads
 
 START_SECONDS = SEND_SECONDS = 120
 MESSAGE_BYTES = 1500
@@ -97,7 +97,7 @@ class Child:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, job: bytes, seconds: float, large: parcels.Large | None = None) -> bytes:
+    def run(self, job: bytes, seconds: float, large: payloads.Large | None = None) -> bytes:
         """Call a pickled callable, and return its pickled result.
 
         A TilefarmError that the job raises is raised here. Anything else becomes JobFailed, or
@@ -195,7 +195,7 @@ class Child:
         return kind(f"the process {how}" + (f": {said}" if said else ""))
 
 
-@functools.lru_cache(maxsize=parcels.KEPT)
+@functools.lru_cache(maxsize=payloads.KEPT)
 def _fetch(digest: str) -> bytes:
     assert _parent
     _parent.send(("fetch", digest))
@@ -218,7 +218,7 @@ def serve(descriptor: int) -> None:
 
 def _answer(job: bytes, seconds: float) -> tuple[str, object]:
     try:
-        call = parcels.unpack(job, _fetch)  # The first job's imports are not on its clock.
+        call = payloads.unpack(job, _fetch)  # The first job's imports are not on its clock.
         allow(seconds)
         result = pickle.dumps(call())
     except TilefarmError as error:

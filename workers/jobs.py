@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,10 +15,10 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import INTEGER_DIVISIONS
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.native.peaks import Probe
-from tilefarm.workers import child, emulator, timing
-from tilefarm.workers.arguments import ArgumentCase, KernelProblem
-from tilefarm.workers.case import Case, Tolerance, WrongResult, cases
-from tilefarm.workers.device import (
+from tilefarm.workers import child, emulator
+from tilefarm.workers.checking.case import Case, Tolerance, WrongResult, cases
+from tilefarm.workers.checking.user_case import ArgumentCase, KernelProblem
+from tilefarm.workers.devices.base import (
     BACKENDS,
     KINDS,
     Device,
@@ -26,9 +27,10 @@ from tilefarm.workers.device import (
     Loaded,
     backend_of,
 )
-from tilefarm.workers.emulator import own, traffic
+from tilefarm.workers.emulator import traffic, user_kernel
+from tilefarm.workers.emulator.errors import NotEmulated
 from tilefarm.workers.emulator.machine import Fault
-from tilefarm.workers.emulator.translate import NotEmulated
+from tilefarm.workers.timing import sampling
 
 BASELINE_SLACK = generators.LOOSE_SLACK
 MOST_SPILL_BYTES = 256
@@ -58,7 +60,7 @@ class Outcome:
     stopped_early: bool = False
     device: str = ""
     counters: dict[str, float] = field(default_factory=dict)
-    conditions: dict[str, Any] = field(default_factory=dict)  # of the device: see vitals.py
+    conditions: dict[str, Any] = field(default_factory=dict)  # of the device: see `observed`
     busy_s: float = 0.0
 
 
@@ -118,7 +120,7 @@ def _check_special(device: Device, kernel: Kernel, problem: AnyProblem, seconds:
 
 def _checked_timer(
     device: Device, kernel: Kernel, problem: AnyProblem, seconds: float
-) -> timing.Timer:
+) -> sampling.Timer:
     """Check the ordinary inputs, which stay for the timing."""
     (case, *_), slack = _prepared(kernel, problem, seconds)
     if problem.oracle and not case.expected:
@@ -152,7 +154,7 @@ def measure(
     try:
         _check_special(device, kernel, problem, seconds)
         timer = _checked_timer(device, kernel, problem, seconds)
-        samples, early = timing.screen(timer, _batch(device, problem), best_us)
+        samples, early = sampling.screen(timer, _batch(device, problem), best_us)
     except (WrongResult, LaunchRefused) as error:
         return _failed(error, info)
     message = "timing stopped early: far slower than the best" if early else ""
@@ -185,7 +187,7 @@ def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[
         loaded = device.load(probe.kernel, case)
         loaded.warm_up()
         timer = functools.partial(loaded.time, cold=False)
-        time_us = statistics.median(timing.screen(timer, device.most_launches, None)[0])
+        time_us = statistics.median(sampling.screen(timer, device.most_launches, None)[0])
         found[probe.limit] = max(found.get(probe.limit, 0), 1e6 * probe.amount / time_us)
     return found
 
@@ -196,7 +198,9 @@ def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
     (found, slack), caveat = _prepared(kernel, problem, seconds), ""
     try:
         if isinstance(found[0], ArgumentCase):
-            ran, groups, caveat = own.check(kernel, found[0], problem.oracle, problem.tolerance)
+            ran, groups, caveat = user_kernel.check(
+                kernel, found[0], problem.oracle, problem.tolerance
+            )
         else:
             ran, groups = emulator.check(kernel, found, problem.tolerance, slack=slack)
     except WrongResult as error:
@@ -208,12 +212,12 @@ def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
     return Outcome("untimed", f"emulated {ran} of {groups} workgroups{caveat}", device="emulator")
 
 
-def contest(
+def measure_interleaved(
     kernels: Sequence[Kernel],
     problem: AnyProblem,
     seconds: float,
     info: DeviceInfo,
-    guests: Sequence[timing.Timer] = (),
+    guests: Sequence[sampling.Timer] = (),
 ) -> list[Outcome]:
     """Check the kernels again, and time those that pass against each other and against `guests`,
     whose outcomes come last."""
@@ -235,7 +239,22 @@ def contest(
             with judged(i):
                 timers[i] = _checked_timer(device, kernel, problem, seconds)
     timers |= enumerate(guests, len(kernels))
-    samples = timing.interleave(list(timers.values()), _batch(device, problem))
+    samples = sampling.interleave(list(timers.values()), _batch(device, problem))
     for i, taken in zip(timers, samples, strict=True):
         outcomes[i] = Outcome("ok", device.caveat, taken, device=info.name)
     return [outcomes[i] for i in range(len(outcomes))]
+
+
+def health_check(info: DeviceInfo) -> None:
+    connect(info).check_health()
+
+
+def observed(call: Callable[..., Any], info: DeviceInfo) -> Any:
+    """Run a job that gives an outcome, or a list of them, and note the clocks just after it."""
+    start = time.monotonic()
+    result = call(info=info)
+    busy_s = time.monotonic() - start
+    conditions = backend_of(info).conditions(info)
+    if isinstance(result, list):
+        return [replace(each, conditions=conditions, busy_s=busy_s) for each in result]
+    return replace(result, conditions=conditions, busy_s=busy_s)

@@ -8,9 +8,9 @@ from tilefarm.codegen.expr import Unsupported
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.errors import TilefarmError
 from tilefarm.workers import child, jobs
-from tilefarm.workers.case import Case, WrongResult, cases
-from tilefarm.workers.device import DeviceInfo, LaunchRefused
-from tilefarm.workers.inputs import Inputs
+from tilefarm.workers.checking.case import Case, WrongResult, cases
+from tilefarm.workers.checking.inputs import Inputs
+from tilefarm.workers.devices.base import DeviceInfo, LaunchRefused
 from tilefarm.workers.jobs import Outcome, Problem
 
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from tilefarm.codegen import dtypes, gemm
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.workers import blas_lt, child, jobs, timing
-from tilefarm.workers.blas_lt import LibraryError
-from tilefarm.workers.case import WrongResult, cases
-from tilefarm.workers.device import DeviceInfo, Loaded
-from tilefarm.workers.gpu import Gpu, Memory
+from tilefarm.workers import child, jobs
+from tilefarm.workers.checking.case import WrongResult, cases
+from tilefarm.workers.devices import blas_lt
+from tilefarm.workers.devices.base import DeviceInfo, Loaded
+from tilefarm.workers.devices.blas_lt import LibraryError
+from tilefarm.workers.devices.gpu import Gpu, Memory
 from tilefarm.workers.jobs import Outcome, Problem
+from tilefarm.workers.timing import sampling
 
 ALGORITHMS = 8  # of the heuristic's, which are timed
 ABSENT = "untimed"  # The status where there is no library, or nothing for one to compute.
@@ -48,8 +50,8 @@ def contest(
         status = "wrong_result" if isinstance(error, WrongResult) else "invalid"
         outcome, timer = Outcome(status, str(error), device=info.name), None
     if timer is None:
-        return [*jobs.contest(kernels, problem, seconds, info), outcome]
-    *outcomes, timed = jobs.contest(kernels, problem, seconds, info, [timer])
+        return [*jobs.measure_interleaved(kernels, problem, seconds, info), outcome]
+    *outcomes, timed = jobs.measure_interleaved(kernels, problem, seconds, info, [timer])
     return [*outcomes, replace(timed, message=outcome.message, counters=outcome.counters)]
 
 
@@ -58,7 +60,7 @@ def _workspace(gpu: Gpu) -> int:
     return gpu.driver.allocate(blas_lt.WORKSPACE_BYTES)
 
 
-def entrant(problem: Problem, info: DeviceInfo) -> tuple[Outcome, timing.Timer | None]:
+def entrant(problem: Problem, info: DeviceInfo) -> tuple[Outcome, sampling.Timer | None]:
     """The fastest of the library's first algorithms that gives the right output."""
     gpu, found = jobs.connect(info), gemm.recognise(problem.dispatch, problem.launch)
     if not isinstance(gpu, Gpu) or found is None:
@@ -86,7 +88,7 @@ def entrant(problem: Problem, info: DeviceInfo) -> tuple[Outcome, timing.Timer |
             continue
         timer = functools.partial(algorithm.time, cold=problem.cold)
         batch, best_us = 1 if problem.cold else gpu.most_launches, min(times.values(), default=None)
-        times[algorithm] = statistics.median(timing.screen(timer, batch, best_us)[0])
+        times[algorithm] = statistics.median(sampling.screen(timer, batch, best_us)[0])
     for algorithm in sorted(times, key=times.__getitem__):
         child.allow(jobs.PREPARE_SECONDS)
         try:

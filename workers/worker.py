@@ -1,7 +1,7 @@
 """One place in the farm: a device, or a core that compiles. On a cluster it is a Ray actor."""
 
 from tilefarm.errors import TilefarmError
-from tilefarm.workers import locks, parcels
+from tilefarm.workers import locks, payloads
 from tilefarm.workers.child import Child, WorkerLost
 
 
@@ -11,7 +11,7 @@ class Worker:
         self._device, self._child = device, Child()
 
     def run(
-        self, job: bytes, seconds: float, large: parcels.Large | None = None
+        self, job: bytes, seconds: float, large: payloads.Large | None = None
     ) -> bytes | TilefarmError | WorkerLost:
         """The time spent waiting for the lock does not count toward `seconds`."""
         with locks.hold(self._device or "cpu", exclusive=self._device is not None):

@@ -1,27 +1,24 @@
 """Reads `iree_linalg_ext.attention`."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from iree.compiler import ir
 
 from tilefarm.codegen import attention, dtypes, expr, indexing
 from tilefarm.codegen.expr import Expr, Unsupported, cast, const
-from tilefarm.codegen.iree.scalars import Op, Scalars, children
-
-if TYPE_CHECKING:
-    from tilefarm.codegen.iree.tensors import Indices, Tensors
+from tilefarm.codegen.indexing import Indices, Tensor
+from tilefarm.codegen.iree.scalars import MlirValue, Op, Scalars, children
 
 NAME = "iree_linalg_ext.attention"
 # Any other attribute may change what the op computes.
 _UNDERSTOOD = {"indexing_maps", "decomposition_config", "operandSegmentSizes"}
 
 
-def read(tensors: Tensors, op: Op) -> tuple[Sequence[Expr], Callable[[Indices], Expr]]:
-    """The result's shape, and its element at some indices."""
+def read(
+    op: Op, tensors: Callable[[MlirValue], Tensor], new_loop: Callable[[Expr], Expr]
+) -> Tensor:
+    """The op's result. `tensors` reads an operand, and `new_loop` makes a loop of some extent."""
     maps = [list(entry.value.results) for entry in op.attributes["indexing_maps"]]
     if not all(isinstance(tree, ir.AffineDimExpr) for trees in maps for tree in trees):
         raise Unsupported("an index map of its attention is not a permutation")
@@ -36,7 +33,7 @@ def read(tensors: Tensors, op: Op) -> tuple[Sequence[Expr], Callable[[Indices], 
     }
     # The dimensions of a head, and those of the keys, each become one loop.
     groups = [[dim for dim in dims[i] if dim not in dims[-1]] for i in (0, 2)]
-    depth, keys = (tensors.new_loop(expr.product(extents[d] for d in group)) for group in groups)
+    depth, keys = (new_loop(expr.product(extents[d] for d in group)) for group in groups)
     inner: dict[int, Expr] = {}
     for group, loop in zip(groups, (depth, keys), strict=True):
         inner |= zip(group, indexing.unflatten(loop, [extents[d] for d in group]), strict=True)
@@ -53,7 +50,7 @@ def read(tensors: Tensors, op: Op) -> tuple[Sequence[Expr], Callable[[Indices], 
         total = attention.attend(keys, sum(map(_added, masks), score), value)
         return cast("truncf", total, str(op.results[0].type.element_type))
 
-    return output.shape, at
+    return Tensor(output.shape, at)
 
 
 def _modified(op: Op, logit: Expr) -> Expr:

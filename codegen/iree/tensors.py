@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
 
 from iree.compiler import ir
@@ -12,6 +11,7 @@ from iree.compiler.dialects import linalg
 from tilefarm.codegen import assumptions, expr, indexing
 from tilefarm.codegen.dispatch import Buffer
 from tilefarm.codegen.expr import Expr, Unsupported, apply, const
+from tilefarm.codegen.indexing import Indices, Tensor
 from tilefarm.codegen.iree import attention
 from tilefarm.codegen.iree.scalars import (
     MlirValue,
@@ -25,18 +25,9 @@ from tilefarm.codegen.iree.scalars import (
     segments,
 )
 
-Indices = tuple[Expr, ...]
 LARGEST_TABLE = 256  # elements of a constant that is written into the kernel
 _REDUCERS = {"addf", "mulf", "maximumf", "minimumf", "maxnumf", "minnumf", "addi", "muli"}
 _REDUCERS |= {"maxsi", "minsi", "maxui", "minui", "andi", "ori", "xori"}
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A tensor as its shape, and a function that gives the expression of any one element."""
-
-    shape: Sequence[Expr]
-    at: Callable[[Indices], Expr]
 
 
 def bounded(index: Expr, extent: Expr) -> Expr:
@@ -134,7 +125,7 @@ class Tensors:
         if name == "linalg.softmax":
             return self._softmax(self(op.operands[0]), op.attributes["dimension"].value)
         if name == attention.NAME:
-            return Tensor(*attention.read(self, op))
+            return attention.read(op, self, self.new_loop)
         if name == "iree_linalg_ext.gather":
             return self._gather(op)
         if name.startswith("linalg.") and op.regions:

@@ -9,7 +9,6 @@ from tilefarm.codegen.domain import Config, Setting
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import nvptx
 from tilefarm.codegen.llvm.builder import Builder
-from tilefarm.codegen.llvm.lowerings import BUILDERS as BUILDERS
 from tilefarm.codegen.native.cpu_map import CpuMap
 from tilefarm.codegen.native.cpu_matmul import CpuMatmul
 from tilefarm.codegen.native.cpu_reduce import CpuReduce

@@ -14,8 +14,8 @@ Sums wait between blocks in a buffer on the stack, so the output is written once
 import itertools
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
+from tilefarm.codegen.dispatch import Dispatch
 from tilefarm.codegen.expr import Expr, nodes
 from tilefarm.codegen.llvm.cpu import LINE_BYTES, CpuBuilder
 from tilefarm.codegen.llvm.function import Values
@@ -31,12 +31,10 @@ from tilefarm.codegen.llvm.values import (
 )
 from tilefarm.codegen.native import scalar
 from tilefarm.codegen.native.body import Body, Lanes
-from tilefarm.codegen.native.structure import contiguous, divides
-from tilefarm.codegen.native.template import powers
-from tilefarm.codegen.native.tiling import lanes_at, origins, span, walk
-
-if TYPE_CHECKING:
-    from tilefarm.codegen.native.cpu_matmul import CpuMatmul
+from tilefarm.codegen.native.structure import Contraction, contiguous, divides
+from tilefarm.codegen.native.template import Template, powers
+from tilefarm.codegen.native.tiling import Tiles, lanes_at, origins, span, untiled, walk
+from tilefarm.codegen.targets import Target
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,42 @@ class Settings:
         return self.panels * self.panel
 
 
+class Blocking(Template[Settings]):
+    """The tiles, cache blocks and buffers into which a config divides a contraction."""
+
+    def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
+        super().__init__(dispatch, target)
+        self.shape = shape
+        self.element = scalar.register_type(shape.total.dtype)
+        self.native_width = target.vector_bytes // bytes_of(self.element)
+
+    def tiles(self, s: Settings) -> Tiles:
+        return {**untiled(self.shape.batch), self.shape.m: s.tile_m, self.shape.n: s.tile_n}
+
+    def block(self, s: Settings) -> int:
+        """The steps of k in a block, which are no more than k is known to have."""
+        return min(s.block_k, self.shape.k.extent.static or s.block_k)
+
+    def single_block(self, s: Settings) -> bool:
+        depth = self.shape.k.extent.static
+        return depth is not None and depth <= s.block_k
+
+    def a_pitch(self, s: Settings) -> int:
+        """The elements from one row of packed a to the next."""
+        return -(-self.block(s) // s.vector_width) * s.vector_width
+
+    def buffers(self, s: Settings) -> tuple[int, int, int]:
+        """The elements of stack that the sums, packed a and packed b take."""
+        tile_m = min(s.tile_m, self.shape.m.extent.static or s.tile_m)
+        sums = (s.register_m if self.single_block(s) else tile_m) * s.tile_n
+        packed_a = s.register_m * self.a_pitch(s) if s.pack_a else 0
+        return sums, packed_a, self.block(s) * s.tile_n if s.pack_b else 0
+
+
 class Writer:
     """Emits one workgroup. Rows, columns and steps count from the start of its tile or block."""
 
-    def __init__(self, template: "CpuMatmul", b: CpuBuilder, s: Settings) -> None:
+    def __init__(self, template: Blocking, b: CpuBuilder, s: Settings) -> None:
         self.b, self.s, self.shape, self.template = b, s, template.shape, template
         self.body = Body(b, template.dispatch)
         self.element, self.block = template.element, template.block(s)

@@ -9,18 +9,16 @@ from tilefarm.codegen.domain import Choices, Config
 from tilefarm.codegen.expr import Expr
 from tilefarm.codegen.llvm.cpu import CpuBuilder
 from tilefarm.codegen.llvm.values import bytes_of
-from tilefarm.codegen.native import scalar, structure
-from tilefarm.codegen.native.cpu_blocks import Settings, Writer
-from tilefarm.codegen.native.structure import Contraction
-from tilefarm.codegen.native.template import Template, is_power_of_two
-from tilefarm.codegen.native.tiling import Tiles, untiled
+from tilefarm.codegen.native import structure
+from tilefarm.codegen.native.cpu_blocks import Blocking, Settings, Writer
+from tilefarm.codegen.native.template import is_power_of_two
 from tilefarm.codegen.space import Guess
 from tilefarm.codegen.targets import Target
 
 SMALL_OPERAND = 16 << 10  # Bytes that stay in the first-level cache without being packed.
 
 
-class CpuMatmul(Template[Settings]):
+class CpuMatmul(Blocking):
     """The template `blocked`: a contraction with register tiles, cache blocks and packing."""
 
     name = "blocked"
@@ -30,12 +28,6 @@ class CpuMatmul(Template[Settings]):
     def of(cls, dispatch: Dispatch, target: Target) -> Self | None:
         shape = None if target.is_gpu else structure.contraction(dispatch)
         return cls(dispatch, target, shape) if shape else None
-
-    def __init__(self, dispatch: Dispatch, target: Target, shape: Contraction) -> None:
-        super().__init__(dispatch, target)
-        self.shape = shape
-        self.element = scalar.register_type(shape.total.dtype)
-        self.native_width = target.vector_bytes // bytes_of(self.element)
 
     def parameters(self) -> Choices:
         return {
@@ -50,28 +42,6 @@ class CpuMatmul(Template[Settings]):
             "prefetch": (False, True),
             "unroll": (1, 2, 4, 8),
         }
-
-    def tiles(self, s: Settings) -> Tiles:
-        return {**untiled(self.shape.batch), self.shape.m: s.tile_m, self.shape.n: s.tile_n}
-
-    def block(self, s: Settings) -> int:
-        """The steps of k in a block, which are no more than k is known to have."""
-        return min(s.block_k, self.shape.k.extent.static or s.block_k)
-
-    def single_block(self, s: Settings) -> bool:
-        depth = self.shape.k.extent.static
-        return depth is not None and depth <= s.block_k
-
-    def a_pitch(self, s: Settings) -> int:
-        """The elements from one row of packed a to the next."""
-        return -(-self.block(s) // s.vector_width) * s.vector_width
-
-    def buffers(self, s: Settings) -> tuple[int, int, int]:
-        """The elements of stack that the sums, packed a and packed b take."""
-        tile_m = min(s.tile_m, self.shape.m.extent.static or s.tile_m)
-        sums = (s.register_m if self.single_block(s) else tile_m) * s.tile_n
-        packed_a = s.register_m * self.a_pitch(s) if s.pack_a else 0
-        return sums, packed_a, self.block(s) * s.tile_n if s.pack_b else 0
 
     def legal(self, s: Settings) -> bool:
         stack = sum(self.buffers(s)) * bytes_of(self.element)

@@ -15,8 +15,7 @@ from tilefarm.codegen.native.body import Body
 from tilefarm.codegen.native.epilogue import Column, Tile
 from tilefarm.codegen.native.implicit_gemm import as_matmul
 from tilefarm.codegen.native.layout import ARRANGEMENTS, Layout
-from tilefarm.codegen.native.main_loop import AsyncLoop, through_registers
-from tilefarm.codegen.native.main_loop import Multiply as Multiply
+from tilefarm.codegen.native.main_loop import AsyncLoop, Multiply, through_registers
 from tilefarm.codegen.native.stage import Stage
 from tilefarm.codegen.native.structure import Contraction
 from tilefarm.codegen.native.template import Template, is_power_of_two, powers

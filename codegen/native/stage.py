@@ -23,10 +23,7 @@ from tilefarm.codegen.llvm.values import (
 )
 from tilefarm.codegen.native import implicit_gemm
 from tilefarm.codegen.native.body import Body, Lanes, Point
-from tilefarm.codegen.native.layout import ARRANGEMENTS as ARRANGEMENTS
-from tilefarm.codegen.native.layout import BANKS_BYTES as BANKS_BYTES
-from tilefarm.codegen.native.layout import CHUNK_BYTES as CHUNK_BYTES
-from tilefarm.codegen.native.layout import Layout as Layout
+from tilefarm.codegen.native.layout import BANKS_BYTES, CHUNK_BYTES, Layout
 from tilefarm.codegen.native.structure import divides
 
 FEW_ROWS = 32  # A tile of no more may lie mostly past the end of its operand.

@@ -14,13 +14,6 @@ from tilefarm.codegen.kernel import Geometry
 from tilefarm.codegen.llvm.builder import Builder
 from tilefarm.codegen.llvm.lowerings import BUILDERS
 from tilefarm.codegen.native.tiling import Tiles
-from tilefarm.codegen.native.tiling import grouped_origins as grouped_origins
-from tilefarm.codegen.native.tiling import lanes_at as lanes_at
-from tilefarm.codegen.native.tiling import origins as origins
-from tilefarm.codegen.native.tiling import span as span
-from tilefarm.codegen.native.tiling import split as split
-from tilefarm.codegen.native.tiling import untiled as untiled
-from tilefarm.codegen.native.tiling import walk as walk
 from tilefarm.codegen.space import Family
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE, Target
 

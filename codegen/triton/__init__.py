@@ -20,7 +20,6 @@ from tilefarm.codegen.triton import dot
 from tilefarm.codegen.triton.flash import TritonAttention
 from tilefarm.codegen.triton.matmul import TritonMatmul
 from tilefarm.codegen.triton.softmax import TritonSoftmax
-from tilefarm.codegen.triton.template import NAME as NAME
 from tilefarm.codegen.triton.template import TritonTemplate
 
 SWITCH = "TILEFARM_TRITON"

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from tilefarm.codegen.llvm.spelling import FLOATS, size_of
-from tilefarm.workers.emulator.machine import Span
-from tilefarm.workers.memory import aligned
+from tilefarm.workers.devices.base import aligned
+from tilefarm.workers.emulator.cluster import Span
 
 _nowhere = aligned(512)
 NOWHERE = Span(_nowhere.ctypes.data, len(_nowhere), True)  # takes accesses beyond a descriptor

@@ -19,8 +19,9 @@ from fake_driver import Status
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.codegen.native import instruments, peaks
 from tilefarm.workers.emulator import triton
-from tilefarm.workers.emulator.machine import Emulator, Fault, Span
-from tilefarm.workers.emulator.translate import NotEmulated
+from tilefarm.workers.emulator.cluster import Span
+from tilefarm.workers.emulator.errors import NotEmulated
+from tilefarm.workers.emulator.machine import Emulator, Fault
 
 ILLEGAL_ADDRESS, MISALIGNED_ADDRESS, LAUNCH_FAILED, NOT_SUPPORTED = 700, 716, 719, 801
 BASELINE_US, LEAST_US, STEPS_PER_US = 100, 2, 1000

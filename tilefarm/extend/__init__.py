@@ -26,8 +26,8 @@ from tilefarm.extend.contracts import (
     check_template,
 )
 from tilefarm.registry import PluginError
-from tilefarm.workers.case import Case
-from tilefarm.workers.device import (
+from tilefarm.workers.checking.case import Case
+from tilefarm.workers.devices.base import (
     BACKENDS,
     Backend,
     Bindings,
@@ -37,7 +37,8 @@ from tilefarm.workers.device import (
     LaunchRefused,
     Loaded,
 )
-from tilefarm.workers.gpu import Driver, Gpu
+from tilefarm.workers.devices.driver import Driver
+from tilefarm.workers.devices.gpu import Gpu
 
 __all__ = [
     "BACKENDS",

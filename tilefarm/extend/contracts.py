@@ -26,9 +26,9 @@ from tilefarm.codegen.targets import Target
 from tilefarm.errors import InputError
 from tilefarm.results.rows import PASSED
 from tilefarm.results.store import StrPath
-from tilefarm.workers import jobs, vitals
+from tilefarm.workers import jobs
 from tilefarm.workers.child import Child
-from tilefarm.workers.device import BACKENDS, DeviceInfo
+from tilefarm.workers.devices.base import BACKENDS, DeviceInfo
 
 SECONDS = 300.0
 
@@ -121,12 +121,13 @@ def check_template(
 def check_language(name: str, sweep: StrPath, configs: int = 2) -> None:
     """`sweep` is the file of a sweep over a kernel in this language, with a `reference`. The
     compiler has a version, `configs` configs give right kernels, and nonsense is a CompileError."""
-    from tilefarm.tuner import plan, sweep_file  # These load pydantic, which workers may lack.
-    from tilefarm.tuner.farm import LocalFarm
-    from tilefarm.tuner.kernel_study import KernelStudy
+    from tilefarm.tuner.farm.pool import LocalFarm
+    from tilefarm.tuner.plan import planner
+    from tilefarm.tuner.plan.user_kernel.study import KernelStudy
+    from tilefarm.tuner.sweep import loader  # These load pydantic, which workers may lack.
 
     with LocalFarm() as farm:
-        study = plan.make(sweep_file.load(sweep), farm).studies[0]
+        study = planner.make(loader.load(sweep), farm).studies[0]
     if not isinstance(study, KernelStudy) or study.needs_oracle:
         raise ContractError(f"{sweep} needs a `kernel` with a `reference`")
     recipe, names = study.made_from.recipe, study.made_from.names
@@ -153,14 +154,14 @@ def check_backend(name: str) -> None:
         _require(info.target.kind == BACKENDS[name].kind, f"{info.name} is of another kind")
         _require(info.target.name in targets.NAMES, f"{info.target.name} is no known target")
         bench.close()  # A worker opens the device in another process than the one that found it.
-        bench.call(partial(vitals.examine, info))
+        bench.call(partial(jobs.health_check, info))
         specimen = specimens.specimens(info.target)["map"]
         right = bench.call(partial(native.build, specimen.dispatch, info.target, specimen.config))
 
         def measure(kernel: Kernel, cold: bool) -> Any:
             problem = jobs.Problem(specimen.dispatch, Launch(), cold)
             job = partial(jobs.measure, kernel, problem, None, SECONDS)
-            return bench.call(partial(vitals.observed, job, info))
+            return bench.call(partial(jobs.observed, job, info))
 
         for outcome in (measure(right, cold=False), measure(right, cold=True)):
             _require(outcome.status == "ok", f"a right kernel fails: {outcome.message}")

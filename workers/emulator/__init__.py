@@ -7,9 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from tilefarm.codegen.kernel import Kernel
-from tilefarm.workers.case import Case, Tolerance, WrongResult
-from tilefarm.workers.emulator.machine import Emulator, Span
-from tilefarm.workers.memory import aligned
+from tilefarm.workers.checking.case import Case, Tolerance, WrongResult
+from tilefarm.workers.devices.base import aligned
+from tilefarm.workers.emulator.cluster import Span
+from tilefarm.workers.emulator.machine import Emulator
 
 # A launch that makes more memory accesses than this is checked on a sample of its workgroups.
 ACCESS_BUDGET = 4_000_000

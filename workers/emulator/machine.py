@@ -15,13 +15,13 @@ from tilefarm.codegen import generators
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.llvm import backend
 from tilefarm.codegen.targets import MAX_WORKGROUP_SIZE
-from tilefarm.workers.case import WrongResult
+from tilefarm.workers.checking.case import WrongResult
 from tilefarm.workers.emulator import triton
-from tilefarm.workers.emulator.cluster import Span as Span
-from tilefarm.workers.emulator.runtime import STACK_BYTES as STACK_BYTES
+from tilefarm.workers.emulator.cluster import Span
+from tilefarm.workers.emulator.errors import NotEmulated
 from tilefarm.workers.emulator.runtime import shared_runtime
 from tilefarm.workers.emulator.scheduler import Scheduler
-from tilefarm.workers.emulator.translate import NotEmulated, translate
+from tilefarm.workers.emulator.translate import translate
 
 MAX_REGIONS, MAX_ARGUMENTS = 64, 128  # as in runtime.ll
 

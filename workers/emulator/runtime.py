@@ -48,7 +48,7 @@ class Runtime:
         return (ctypes.c_int64 * count).from_address(self.address(name))
 
     def array(self, name: str, *shape: int) -> np.ndarray:
-        return np.frombuffer(self.words(name, math.prod(shape)), np.int64).reshape(shape)
+        return np.ctypeslib.as_array(self.words(name, math.prod(shape))).reshape(shape)
 
     def set(self, name: str, values: Sequence[int]) -> None:
         self.words(name, len(values))[:] = list(values)

@@ -11,8 +11,9 @@ import numpy as np
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.kernel import Kernel
 from tilefarm.codegen.targets import Target
-from tilefarm.workers.case import regions
-from tilefarm.workers.emulator.machine import Emulator, Span
+from tilefarm.workers.checking.case import regions
+from tilefarm.workers.emulator.cluster import Span
+from tilefarm.workers.emulator.machine import Emulator
 from tilefarm.workers.emulator.tensor_core import chip_of
 
 SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilefarm.codegen.llvm.spelling import from_words, size_of
+from tilefarm.workers.devices.base import aligned
 from tilefarm.workers.emulator import hopper, inline_ptx, intrinsics, tensor_core
-from tilefarm.workers.emulator.errors import NotEmulated as NotEmulated
+from tilefarm.workers.emulator.errors import NotEmulated
 from tilefarm.workers.emulator.inline_ptx import Instruction
-from tilefarm.workers.memory import aligned
 
 _TYPE = r"<\d+ x \w+>|\w+"
 _ACCESS = re.compile(

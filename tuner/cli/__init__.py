@@ -1,0 +1,205 @@
+"""The command line's arguments and exit status. It imports little, so that `--help` is quick."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import tilefarm
+from tilefarm.errors import InputError, TilefarmError
+
+OVERVIEW = """\
+examples:
+  tilefarm run --example mlp
+  tilefarm best runs/mlp
+  tilefarm export runs/mlp -o tuned
+  tilefarm init my_kernel.cu
+  tilefarm run --help
+
+exit status: 0 done, 2 bad input, 130 interrupted, 1 anything else"""
+
+EXAMPLES = {
+    "init": ["model.onnx", "saxpy.cu -o quick.yaml", "sweep.yaml"],
+    "check": ["sweep.yaml", "--example linear"],
+    "run": [
+        "--example mlp",
+        "sweep.yaml --trials 200 --out runs/long",
+        "sweep.yaml --address auto",
+    ],
+    "bench": [
+        "sweep.yaml --out runs/before",
+        "sweep.yaml --out runs/after --against runs/before",
+        "runs/mlp --seconds 60",
+    ],
+    "compare": ["runs/before runs/after", "runs/before runs/after --threshold 10% --format csv"],
+    "extract": ["sweep.yaml -o dispatches.json"],
+    "devices": ["", "--address head:6379"],
+    "doctor": ["", "-o doctor.json", "--address head:6379"],
+    "schema": [""],
+    "trials": ["runs/mlp", "runs/mlp --format csv", "runs/saxpy -o saxpy.t4.json"],
+    "best": ["runs/mlp", "runs/mlp --format json", "runs/mlp -o best.parquet"],
+    "show": ["runs/mlp 7", "runs/mlp 7 --emit llvm"],
+    "report": ["runs/mlp -o mlp.html", "runs/after -o change.html --against runs/before"],
+    "dashboard": ["runs/mlp", "runs/mlp --optuna --port 8080"],
+    "export": [
+        "runs/mlp -o tuned",
+        "runs/linear -o tuned --target cuda:sm_90 --size D=1",
+        "runs/saxpy -o winners.h --format header",
+    ],
+    "compile": ["tuned/cpu model.mlir -o model.vmfb"],
+    "verify": ["tuned", "tuned --input moved/model.mlir"],
+}
+
+
+def _percent(text: str) -> float:
+    """As a share. With no % sign, 0.05 could mean either 5% or 0.05%."""
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 5%") from None
+    if 0 < value < 1 and "%" not in text:
+        raise argparse.ArgumentTypeError(f"write {100 * value:g}% or {value:g}%, not {text}")
+    return value / 100
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tilefarm",
+        description="Finds the fastest correct kernel for each dispatch of an IREE program,\n"
+        "tunes your own kernels, and checks them for regressions.",
+        epilog=OVERVIEW,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tilefarm {tilefarm.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, *takes: str) -> argparse.ArgumentParser:
+        examples = (f"  tilefarm {name} {rest}".rstrip() for rest in EXAMPLES[name])
+        sub = commands.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog="\n".join(["examples:", *examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if "sweep" in takes:
+            source = sub.add_mutually_exclusive_group(required=True)
+            source.add_argument("sweep", nargs="?", metavar="SWEEP.yaml" + "|DIR" * ("or" in takes))
+            source.add_argument("--example", metavar="NAME", help="a sweep that tilefarm ships")
+        if "run" in takes:
+            sub.add_argument("run", metavar="DIR", help="a run's folder")
+        if "address" in takes:
+            sub.add_argument("--address", metavar="RAY", help="a Ray cluster, as HOST:PORT or auto")
+        if "table" in takes:
+            forms = ["table", "csv", "json", "parquet", *["t4"] * ("run" in takes)]
+            sub.add_argument("--format", choices=forms, help="default: by FILE's name, or table")
+            sub.add_argument("-o", "--out", metavar="FILE", help="write to this file")
+        if "study" in takes:
+            for part in ("dispatch", "size", "target", "card"):
+                sub.add_argument(f"--{part}", help=f"only the studies with this {part}")
+        return sub
+
+    init = command("init", "write a commented sweep for a model or a kernel")
+    init.add_argument("file", metavar="FILE", help="the model, the kernel, or a new .yaml file")
+    init.add_argument("-o", "--out", metavar="SWEEP.yaml", help="default: FILE, ending in .yaml")
+
+    command(
+        "check", "validate a sweep; list its dispatches, spaces and devices", "sweep", "address"
+    )
+
+    run = command("run", "tune, or go on with a sweep that stopped", "sweep", "address")
+    run.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
+    run.add_argument("--trials", type=int, metavar="N", help="trials per study, with the baseline")
+
+    text = "time a sweep's baselines and `configs`, or a run's winners; no search"
+    bench = command("bench", text, "sweep", "or", "address")
+    bench.add_argument("--out", metavar="DIR", help="a new folder (default: runs/NAME-bench)")
+    bench.add_argument("--seconds", type=float, help="spread the samples over this long")
+    bench.add_argument(
+        "--against", metavar="DIR", help="time this run's kernels beside the new ones"
+    )
+
+    compare = command("compare", "compare two runs; exit with 1 on a regression", "table")
+    compare.add_argument("before", metavar="BEFORE", help="a run's folder")
+    compare.add_argument("after", metavar="AFTER", help="another")
+    compare.add_argument(
+        "--threshold", type=_percent, metavar="PERCENT", help="the least change that counts"
+    )
+
+    command("trials", "print every trial of a run", "run", "table", "study")
+    command("best", "print each study's winner and speed-up", "run", "table", "study")
+
+    show = command("show", "print a trial's code", "run")
+    show.add_argument("trial", type=int, metavar="TRIAL")
+    show.add_argument("--emit", choices=["llvm", "asm"], default="asm")
+
+    against = "an earlier run to show beside it"
+    report = command("report", "write a run's report, as one HTML file that works offline", "run")
+    report.add_argument("-o", "--out", required=True, metavar="FILE.html")
+    report.add_argument("--against", metavar="DIR", help=against)
+
+    board = command("dashboard", "serve a run's report, live and read-only", "run")
+    board.add_argument("--host", default="127.0.0.1", help="where to listen (default: loopback)")
+    board.add_argument("--port", type=int, default=8050, help="default: 8050; 0 takes a free one")
+    view = board.add_mutually_exclusive_group()
+    view.add_argument("--against", metavar="DIR", help=against)
+    view.add_argument("--optuna", action="store_true", help="open the studies in optuna-dashboard")
+
+    export = command(
+        "export", "write a run's winners for IREE, or as JSON or a C header", "run", "address"
+    )
+    export.add_argument("-o", "--out", required=True, metavar="OUT")
+    export.add_argument(
+        "--format",
+        choices=["iree", "json", "header"],
+        help="default: iree for a program, json for your own kernel",
+    )
+    export.add_argument("--target", help="only this target")
+    export.add_argument("--card", help="this card's winners, where a target has several cards")
+    export.add_argument("--size", help="this size's winners, as in D=16")
+    export.add_argument(
+        "--trial", type=int, action="append", default=[], metavar="ID", help="use this trial"
+    )
+
+    build = command("compile", "compile a program with an export that was made for it")
+    build.add_argument("export", metavar="OUT/TARGET")
+    build.add_argument("input", metavar="INPUT")
+    build.add_argument("-o", "--out", required=True, metavar="FILE.vmfb")
+
+    verify = command("verify", "say whether an export still applies to its program")
+    verify.add_argument("export", metavar="OUT")
+    verify.add_argument("--input", help="the program, if it is no longer where it was tuned")
+
+    extract = command("extract", "write the dispatches, for use without IREE", "sweep", "address")
+    extract.add_argument("-o", "--out", required=True, metavar="FILE.json")
+
+    command("devices", "list the devices, and say why a GPU cannot be used", "address")
+    doctor = command("doctor", "show that each device works, or say what to do", "address")
+    doctor.add_argument(
+        "-o", "--out", metavar="FILE", help="write what a bug report needs, as JSON"
+    )
+    command("schema", "print the JSON Schema of sweep files, for an editor")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    try:
+        # The other commands need libraries that a machine with only a worker's may lack.
+        module = "doctor" if arguments.command == "doctor" else "commands"
+        getattr(importlib.import_module(f"{__name__}.{module}"), arguments.command)(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        again = " The same command goes on from here." if arguments.command == "run" else ""
+        print(f"tilefarm: interrupted.{again}", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (TilefarmError, OSError) as error:
+        print(f"tilefarm: {error}", file=sys.stderr)
+        bad_path = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
+        return 2 if isinstance(error, InputError | bad_path) else 1
+    return 0

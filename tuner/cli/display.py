@@ -1,0 +1,186 @@
+"""Results as text on standard output."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import rich.box
+import rich.markup
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tilefarm.results.comparison import Comparison, label
+from tilefarm.tuner.progress import duration
+from tilefarm.workers.timing.sampling import Ratio
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.export.iree_export import Exported
+    from tilefarm.tuner.plan.hotspots import Ranking
+    from tilefarm.tuner.plan.planner import Plan
+    from tilefarm.workers.devices.base import DeviceInfo
+
+
+_UNLIMITED = 10_000
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    console = Console(highlight=False)
+    table = Table(
+        *map(rich.markup.escape, header), box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False
+    )
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(Text("" if pd.isna(cell) else str(cell)) for cell in row))
+    if not console.is_terminal:
+        console.width = _UNLIMITED
+    console.print(table)
+
+
+def _time(microseconds: Any) -> str:
+    return "" if pd.isna(microseconds) else duration(microseconds)
+
+
+def _rows(table: pd.DataFrame) -> list[Any]:
+    return table.to_dict("records")
+
+
+def best(table: pd.DataFrame, configs: Mapping[int, Mapping[str, object]] = {}) -> None:
+    """`configs` are the winners', by trial, if they are to be shown."""
+
+    def line(row: Any, library: bool) -> list[object]:
+        gain = Ratio(row["speedup"], row["speedup_low"], row["speedup_high"])
+        times = [_time(row["baseline_us"]), _time(row["time_us"])]
+        shown = gain if row["verdict"] == "faster" else ""
+        return [
+            row["dispatch"],
+            row["size"],
+            row["target"],
+            row["trial"],
+            *times,
+            shown,
+            *(_against_library(row) if library else []),
+            "" if pd.isna(row["roofline"]) else f"{row['roofline']:.0%}",
+            row["verdict"],
+            *([label(configs.get(row["trial"], {}))] if configs else []),
+        ]
+
+    for card, rows in table.groupby("card", sort=False):
+        libraries = [row["library"] for row in _rows(rows) if row.get("library")]
+        header = ["dispatch", "size", "target", "trial", "baseline", "best", "speed-up (95%)"]
+        header += [libraries[0], "best against it"] if libraries else []
+        header += ["roofline", "verdict", *["config"] * bool(configs)]
+        print(f"\n{card}" + ": replayed, not measured" * bool(rows["replayed"].any()))
+        _table(header, (line(row, bool(libraries)) for row in _rows(rows)))
+        for note, noted in rows[rows["note"] != ""].groupby("note", sort=False):
+            print(note if len(noted) == len(rows) else f"{', '.join(noted['dispatch'])}: {note}")
+    if table.empty:
+        print("The run has no study: none of the program's dispatches can be tuned.")
+
+
+def _against_library(row: Any) -> list[object]:
+    gain = Ratio(row["vs_library"], row["vs_library_low"], row["vs_library_high"])
+    return [_time(row["library_us"]), gain if row["library"] else ""]
+
+
+def trials(table: pd.DataFrame, more: Sequence[str] = ()) -> None:
+    def line(row: Any) -> list[object]:
+        settings = (
+            f"{k[6:]}={v}" for k, v in row.items() if k.startswith("param_") and pd.notna(v)
+        )
+        config = " ".join(settings)
+        if row["baseline"]:
+            config = "IREE's own kernel" if row["generator"] == "iree" else f"{config} (baseline)"
+        figures = (_figure(name, row[name]) for name in more)
+        time = _time(row["time_us"])
+        return [*(row[name] for name in plain), time, *figures, config.strip(), row["message"]]
+
+    plain, more = ["trial", "dispatch", "size", "target", "status"], [*more, *_extras(table)]
+    time = "time (replayed)" if table["replayed"].any() else "time"
+    names = (name.removeprefix("metric_") for name in more)
+    _table([*plain, time, *names, "config", "message"], map(line, _rows(table)))
+
+
+def _extras(table: pd.DataFrame) -> list[str]:
+    preloading = ["registers", "preload_length"] if "preload_length" in table else []
+    return [name for name in table.columns if name.startswith("metric_")] + preloading
+
+
+def _figure(name: str, value: Any) -> str:
+    return "" if pd.isna(value) else format(value, ".1%" if name == "noise" else ".5g")
+
+
+def comparison(found: Comparison) -> None:
+    def line(row: Any) -> list[object]:
+        ratio, low, high = (row[name] - 1 for name in ("ratio", "ratio_low", "ratio_high"))
+        change = "" if pd.isna(ratio) else f"{ratio:+.1%} ({low:+.1%} to {high:+.1%})"
+        times = [_time(row["before_us"]), _time(row["after_us"])]
+        return [*(row[name] for name in plain), *times, change, row["verdict"], row["note"]]
+
+    plain = ["dispatch", "size", "target", "kernel"]
+    plain += ["card"] * bool(found.table.duplicated(plain).any())
+    header = [*plain, "before", "after", "change in time", "verdict", "note"]
+    _table(header, map(line, _rows(found.table)))
+    if found.differences.empty:
+        print("\nThe devices, drivers and compilers were the same.")
+    else:
+        print()
+        _table(["what differed", "before", "after"], found.differences.to_numpy().tolist())
+
+
+def devices(found: "Sequence[DeviceInfo]") -> None:
+    _table(["device", "target", "card"], ([d.name, d.target.name, d.card] for d in found))
+
+
+def plan(planned: "Plan") -> None:
+    from tilefarm.codegen.grid import Grid
+    from tilefarm.codegen.space import Space
+    from tilefarm.tuner.plan.dispatch_study import DispatchStudy
+    from tilefarm.tuner.plan.user_kernel.planning import describe
+
+    for note in planned.notes:
+        print(note)
+    devices(planned.devices)
+    for study in planned.studies:
+        if isinstance(study.space, Grid):
+            print(f"\n{study.title} ({study.card}): " + "\n".join(describe(study.space)))
+            continue
+        assert isinstance(study.space, Space)
+        print(f"\n{study.title} ({study.card}): {study.space.points:,} configs before limits")
+        if isinstance(study, DispatchStudy) and study.site.reason:
+            generators = {study.generator({"template": f.name}) for f in study.families}
+            if generators == {"iree"}:
+                print(f"  only IREE's own code generator applies: {study.site.reason}")
+        for template, choices in study.space.choices.items():
+            print(f"  template: {template}")
+            for name, values in choices.items():
+                print(f"    {name}: [{', '.join(str(value).lower() for value in values)}]")
+    for dispatch, target, reason in planned.skipped:
+        print(f"\n{dispatch} on {target} keeps IREE's kernel: {reason}")
+
+
+def ranking(found: "Ranking") -> None:
+    print(f"\nWhere the time goes on {found.title}, {found.method}:")
+    rows = (
+        [name, calls, "" if share is None else f"{share:.1%}"] for name, calls, share in found.rows
+    )
+    _table(["dispatch", "calls", "share"], rows)
+
+
+def exported(export: "Exported") -> None:
+    print(
+        f"{export.folder}: {export.proof}; dispatch_config entries read back: {len(export.trials)}"
+    )
+    for dispatch, trial in export.trials.items():
+        print(f"  {dispatch}: trial {trial}")
+    if export.comparisons:
+        rows = (
+            [size, each.driver, duration(each.untuned_us), duration(each.tuned_us), each.speedup]
+            for size, found in export.comparisons.items()
+            for each in found
+        )
+        print("\nThe whole program gives the same outputs as the untuned build.")
+        _table(["size", "driver", "untuned", "tuned", "speed-up (95%)"], rows)
+    for note in export.notes:
+        print(f"note: {note}")

@@ -1,0 +1,204 @@
+"""Exports a run's winners as a table for the user's own program: JSON, or a C header with a
+function that picks one by card and size."""
+
+import json
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tilefarm.codegen import codec, targets
+from tilefarm.codegen.source.recipe import Unit
+from tilefarm.errors import InputError, suggest
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import Store
+from tilefarm.tuner.export import selection
+from tilefarm.tuner.plan.sizes import values_in
+from tilefarm.tuner.plan.user_kernel.study import Origin
+
+FORMAT = 1
+FILES = {"json": "winners.json", "header": "winners.h"}
+
+
+@dataclass(frozen=True)
+class Winner:
+    kernel: str
+    target: str
+    card: str
+    size: dict[str, float]
+    trial: int | None
+    config: dict[str, Any]
+    # `faster` or `same` after the finals; or else `unconfirmed`, `untimed` or `replayed`
+    verdict: str
+    time_us: float | None
+    speedup: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    # The rest is known for a user's own kernel, at this size.
+    options: list[str] = field(default_factory=list)
+    workgroup_size: tuple[int, ...] = ()
+    workgroup_count: tuple[int, ...] = ()
+    shared_bytes: int = 0
+
+
+def export(
+    store: Store,
+    out: Path,
+    format: str,
+    *,
+    target: str | None = None,
+    card: str | None = None,
+    size: str | None = None,
+    trials: Sequence[int] = (),
+) -> Path:
+    """`out` is the file to write if it has an ending, or else a folder for it. Returns the file."""
+    if format not in FILES:
+        raise InputError(f"there is no format {format!r}. {suggest(format, ['iree', *FILES])}")
+    found = winners(store, target, card, size, trials)
+    path = out if out.suffix and not out.is_dir() else out / FILES[format]
+    document = {"format": FORMAT, "winners": list(map(asdict, found))}
+    text = header(found) if format == "header" else json.dumps(document, indent=2) + "\n"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def winners(
+    store: Store, target: str | None, card: str | None, size: str | None, trials: Sequence[int]
+) -> list[Winner]:
+    """A trial that is named stands in for its study's winner."""
+    rows = [(study, label) for study in store.studies() for label in study.sizes]
+    for what, asked in (("target", target), ("card", card), ("size", size)):
+        options = [label if what == "size" else getattr(study, what) for study, label in rows]
+        selection.check(what, asked, options)
+        rows = [row for row, option in zip(rows, options, strict=True) if asked in (None, option)]
+    named: dict[str, Trial] = {}
+    for trial in (selection.exportable(store, number) for number in trials):
+        if trial.study not in [study.key for study, _ in rows] or trial.study in named:
+            raise InputError(f"trial {trial.trial} is not the only one named of a chosen study")
+        named[trial.study] = trial
+    found = [_winner(store, study, label, named.get(study.key)) for study, label in rows]
+    if not any(found):
+        raise InputError("no trial was timed, so there is no winner; name one with --trial")
+    return list(filter(None, found))
+
+
+def _winner(store: Store, study: Study, label: str, trial: Trial | None) -> Winner | None:
+    final, leader = store.final(study.key), store.standing(study.key)[2]
+    if trial is None:
+        if not (number := final.trial if final else leader):
+            return None
+        trial = store.trial(number)
+    named = (study.dispatch, study.target, study.card, values_in(label), trial.trial, trial.config)
+    verdict = "untimed" if trial.time_us is None else "unconfirmed"
+    winner = Winner(*named, verdict, trial.time_us, metrics=trial.metrics)
+    if final and final.trial == trial.trial:
+        winner = replace(
+            winner, verdict=final.verdict, time_us=final.time_us, speedup=final.speedup
+        )
+    if study.replayed:
+        return replace(winner, verdict="replayed")
+    if store.fact("subject"):
+        return winner
+    origin = codec.loads(Origin, store.blob(study.program))
+    chip = targets.Target("cpu", "") if study.target == "cpu" else targets.gpu(study.target)
+    unit = Unit(origin.recipe_for(trial.config), chip, trial.config, origin.names)
+    winner = replace(winner, options=[*unit.macros, *unit.options], shared_bytes=unit.shared_bytes)
+    return replace(winner, workgroup_size=unit.size, workgroup_count=unit.count)
+
+
+def _string(text: str) -> str:
+    """A C literal. Only letters, digits and a few marks stand for themselves."""
+    escaped = re.sub(rb"[^\w .,:=+()-]", lambda byte: b"\\%03o" % byte[0][0], text.encode())
+    return f'"{escaped.decode()}"'
+
+
+def _identifiers(names: Iterable[str], prefix: str) -> dict[str, str]:
+    """A distinct C name for each."""
+    found: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        plain = prefix + re.sub(r"\W", "_", name, flags=re.A)
+        while plain in found.values():
+            plain += "_"
+        found[name] = plain
+    return found
+
+
+def _column(values: Sequence[Any]) -> tuple[str, list[str]]:
+    """The C type that holds them all, and each as a literal. A missing one is 0."""
+    given = [value for value in values if value is not None]
+    if any(isinstance(v, str) or (isinstance(v, int) and abs(v) >= 2**63) for v in given):
+        return "const char *", ["0" if value is None else _string(str(value)) for value in values]
+    if any(isinstance(value, float) for value in given):
+        return "double ", [repr(float(value or 0)) for value in values]
+    return "long long ", [str(int(value or 0)) for value in values]
+
+
+_PICK = """\
+/* The winner for this card at the size that is nearest in ratio, or NULL if it was not tuned. */
+static inline const {name}_winner *{name}_pick(const char *card{parameters}) {{
+  const {name}_winner *best = 0;
+  double least = 0;
+  for (size_t i = 0; i < sizeof {name}_winners / sizeof {name}_winners[0]; i++) {{
+    const {name}_winner *w = &{name}_winners[i];
+    double gap = {gap};
+    if (tilefarm_is_card(w->card, card) && (!best || gap < least)) best = w, least = gap;
+  }}
+  return best;
+}}
+"""
+_COMMON = """\
+/* Written by `tilefarm export`. A winner's launch and options are for the size it was tuned at. */
+#include <string.h>
+
+#ifndef TILEFARM_WINNERS
+#define TILEFARM_WINNERS
+/* `asked` is the driver's name for the device, or a CPU's model name. NULL stands for any. */
+static inline int tilefarm_is_card(const char *card, const char *asked) {
+  size_t n = asked ? strlen(asked) : 0;
+  return !asked || (!strncmp(card, asked, n) && (!card[n] || !strncmp(card + n, " (", 2)));
+}
+
+static inline double tilefarm_ratio(double a, double b) {
+  return a == b ? 1 : a <= 0 || b <= 0 ? 1e9 + (a > b ? a - b : b - a) : a > b ? a / b : b / a;
+}
+#endif
+"""
+
+
+def _table(name: str, found: Sequence["Winner"]) -> str:
+    sizes = _identifiers((key for winner in found for key in winner.size), "size_")
+    parameters = _identifiers((key for winner in found for key in winner.config), "param_")
+    columns = {key: [getattr(w, key) for w in found] for key in ("card", "target", "verdict")}
+    columns |= {c: [w.size.get(key) for w in found] for key, c in sizes.items()}
+    columns |= {c: [w.config.get(key) for w in found] for key, c in parameters.items()}
+    columns["options"] = [shlex.join(winner.options) for winner in found]
+    columns |= {key: [getattr(w, key) for w in found] for key in ("shared_bytes", "time_us")}
+    typed = {key: _column(values) for key, values in columns.items()}
+    for key in ("workgroup_size", "workgroup_count"):
+        triples = [", ".join(map(str, getattr(w, key) or (0, 0, 0))) for w in found]
+        typed[f"{key}[3]"] = ("unsigned ", [f"{{{triple}}}" for triple in triples])
+    fields = "".join(f"  {kind}{key};\n" for key, (kind, _) in typed.items())
+    cells = zip(*(literals for _, literals in typed.values()), strict=True)
+    rows = "".join(f"  {{{', '.join(row)}}},\n" for row in cells)
+    gap = " * ".join(f"tilefarm_ratio((double)w->{c}, (double){c})" for c in sizes.values())
+    taken = "".join(f", {typed[c][0]}{c}" for c in sizes.values())
+    return (
+        f"#ifndef {name}_WINNERS\n#define {name}_WINNERS\n"
+        f"typedef struct {{\n{fields}}} {name}_winner;\n\n"
+        f"static const {name}_winner {name}_winners[] = {{\n{rows}}};\n\n"
+        f"{_PICK.format(name=name, parameters=taken, gap=gap or 1)}#endif\n"
+    )
+
+
+def header(found: Sequence["Winner"]) -> str:
+    kernels = defaultdict(list)
+    for winner in found:
+        kernels[winner.kernel].append(winner)
+    names = _identifiers(kernels, "tuned_")
+    return "\n".join([_COMMON, *(_table(names[name], rows) for name, rows in kernels.items())])

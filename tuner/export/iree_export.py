@@ -1,0 +1,210 @@
+"""Hands a run's winners back to IREE. An export is written only once it is shown to work."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tilefarm.codegen import generators
+from tilefarm.codegen.iree import bundle, tuning_spec
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.errors import InputError, TilefarmError
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import Store
+from tilefarm.tuner import records
+from tilefarm.tuner.export import admission, selection, validate
+from tilefarm.tuner.export.selection import Selection, check, named_trials, programs_for
+from tilefarm.tuner.farm.pool import Farm, LocalFarm
+from tilefarm.tuner.plan.model_runner import ModelRunner
+from tilefarm.tuner.plan.study import EMULATOR
+from tilefarm.tuner.progress import duration
+from tilefarm.workers.iree import build_comparison
+
+CONVERTED = "model.mlirbc"
+
+
+@dataclass(frozen=True)
+class Exported:
+    """One target's folder."""
+
+    folder: Path
+    target: str
+    card: str
+    trials: dict[str, int]  # by dispatch
+    proof: str  # `ran` or `compiled only`
+    comparisons: dict[str, list[build_comparison.BuildComparison]]  # of the whole program, by size
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    trials: dict[str, Trial]  # by dispatch
+    notes: list[str]
+    automatic: bool  # The user named no trial and no size, so whatever does not help is left out.
+    named: frozenset[str]  # the dispatches whose trials the user named
+    # Of the chosen dispatches, those whose baseline failed: its trial, at each size where it did.
+    failed: dict[str, dict[str, Trial]]
+
+    def leave_out(self, name: str, why: str) -> None:
+        number = self.trials.pop(name).trial
+        if name in self.named:
+            raise InputError(f"trial {number} cannot be exported: {why}")
+        self.failed.pop(name, None)
+        self.notes.append(f"{name} keeps IREE's kernel: trial {number} is left out: {why}")
+
+
+def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Exported]:
+    subject, studies = records.subject(store), store.studies()
+    check("size", selection.size, (size.label for size in subject.sizes))
+    forced = named_trials(store, studies, selection.trials)
+    programs = programs_for(store, selection, {(s.target, s.card) for s, _ in forced})
+    devices = farm.discover(sorted({program.target.kind for program in programs.values()}))
+    devices = [device for device in devices if not device.plugin]  # IREE cannot run on those.
+    results = []
+    with LocalFarm() as local:
+        for (target, card), program in programs.items():
+            own = [study for study in studies if (study.target, study.card) == (target, card)]
+            named = {study.dispatch: trial for study, trial in forced if study in own}
+            choice = _choose(store, own, named, selection.size)
+            same = (
+                d.card for d in devices if d.target.name == target and card in (d.card, EMULATOR)
+            )
+            runner = ModelRunner(subject, program, local, farm, next(same, None))
+            for name, why in admission.refusals(store, runner, own, choice.trials).items():
+                choice.leave_out(name, why)
+            results.append(_write(store, runner, out / target.replace(":", "-"), card, choice))
+    if subject.shapes is not None:  # Plain iree-compile does not read ONNX.
+        (out / CONVERTED).write_bytes(subject.source)
+    if timed := [result for result in results if result.comparisons]:
+        try:
+            _record(store.folder, timed)
+        except (TilefarmError, OSError) as error:
+            if not isinstance(error.__context__, BlockingIOError):  # A sweep holds the run.
+                timed[0].notes.append(f"the whole program's times are not in the run: {error}")
+    return results
+
+
+def _record(folder: Path, results: Sequence[Exported]) -> None:
+    """Keep the whole program's times in the run, in place of an earlier export's on those cards."""
+    rows = [
+        {"target": result.target, "card": result.card, "size": size, "driver": each.driver}
+        | {"untuned_us": each.untuned_us, "tuned_us": each.tuned_us, "speedup": each.speedup.value}
+        | {"speedup_low": each.speedup.low, "speedup_high": each.speedup.high}
+        for result in results
+        for size, comparisons in result.comparisons.items()
+        for each in comparisons
+    ]
+    cards = {(result.target, result.card) for result in results}
+    with Store(folder, write=True) as store, store.transaction():
+        kept = [row for row in store.fact("whole", []) if (row["target"], row["card"]) not in cards]
+        store.put_fact("whole", [*kept, *rows])
+
+
+def _choose(
+    store: Store, studies: Sequence[Study], named: dict[str, Trial], size: str | None
+) -> _Choice:
+    chosen, notes = dict(named), []
+    for dispatch in dict.fromkeys(s.dispatch for s in studies if s.dispatch not in named):
+        winner, slower = selection.choose_winner(
+            store, [s for s in studies if s.dispatch == dispatch], size
+        )
+        chosen |= {dispatch: winner} if winner else {}
+        notes += slower
+    chosen = {name: trial for name, trial in chosen.items() if not trial.baseline}
+    notes += [f"trial {t.trial} is untimed" for t in chosen.values() if t.status == "untimed"]
+    if not chosen:
+        timed = any(store.final(study.key) for study in studies)
+        why = "none is faster" if timed else "no finals were timed; name a trial with --trial"
+        notes.append(f"IREE's own kernels stay: {why}")
+    failed: dict[str, dict[str, Trial]] = {}
+    for study in (study for study in studies if study.dispatch in chosen):
+        if (baseline := store.baseline(study.key)) and not baseline.passed:
+            failed.setdefault(study.dispatch, {}).update(dict.fromkeys(study.sizes, baseline))
+    return _Choice(chosen, notes, not named and size is None, frozenset(named), failed)
+
+
+def _kernels(store: Store, choice: _Choice) -> dict[str, Kernel]:
+    return {name: records.kernel(store, trial) for name, trial in choice.trials.items()}
+
+
+def _settle_disputes(store: Store, runner: ModelRunner, choice: _Choice) -> None:
+    """Where IREE's kernel disagrees with the reference, either may be the wrong one.
+
+    So a kernel that changes the program's outputs there is exported only if the user names it.
+    """
+    for name, baselines in list(choice.failed.items()):
+        disputed = [size for size, trial in baselines.items() if trial.status == "wrong_result"]
+        if disputed and name not in choice.named:
+            trial = choice.trials[name]
+            alone = validate.build(runner, {name: records.kernel(store, trial)})
+            try:
+                runner.at(disputed).compare(runner.untuned(runner.program.flags), alone)
+            except TilefarmError as error:
+                why = f"it agrees with the reference, but not with IREE ({error})"
+                choice.leave_out(name, f"{why}. To export it, name it with --trial")
+
+
+def _prove(
+    store: Store, runner: ModelRunner, choice: _Choice
+) -> tuple[bytes, dict[str, list[build_comparison.BuildComparison]]]:
+    """The tuned build, and its comparisons with the untuned one at each size where that works."""
+    if runner.card:
+        _settle_disputes(store, runner, choice)
+    trials, notes, comparisons = choice.trials, choice.notes, {}
+    tuned = validate.build(runner, _kernels(store, choice))
+    if not (runner.card and trials):
+        return tuned, {}
+    failed = {size: trial for sizes in choice.failed.values() for size, trial in sizes.items()}
+    sound = runner.at([size.label for size in runner.subject.sizes if size.label not in failed])
+    if sound.subject.sizes:
+        untuned, losers = runner.untuned(runner.program.flags), []
+        optional = [name for name in trials if name not in choice.failed]
+        try:
+            if choice.automatic and optional and len(runner.program.sites) > 1:
+                losers = validate.no_gain_in_place(sound, (untuned, tuned), optional)
+        except TilefarmError as error:
+            notes.append(f"the winners were not timed one by one in the program: {error}")
+        for name in losers:
+            number = trials.pop(name).trial
+            notes.append(f"{name} keeps IREE's kernel: trial {number} is no faster in place")
+        tuned = validate.build(runner, _kernels(store, choice)) if losers else tuned
+        comparisons = sound.compare(untuned, tuned)
+        weights = [size.weight for size in sound.subject.sizes]
+        strict = choice.automatic and bool(trials) and not failed
+        notes += validate.slowdowns(comparisons, weights, strict)
+    for size in runner.at(list(failed)).subject.sizes:
+        (time_us,), baseline = runner.race([tuned], size), failed[size.label]
+        notes.append(
+            f"at {size.label} the tuned program ran, in {duration(time_us)}, and was not compared "
+            f"with the untuned one. IREE's own kernel: {baseline.status}: {baseline.message}"
+        )
+    return tuned, comparisons
+
+
+def _write(store: Store, runner: ModelRunner, folder: Path, card: str, choice: _Choice) -> Exported:
+    subject, program, trials, notes = runner.subject, runner.program, choice.trials, choice.notes
+    tuned, comparisons = _prove(store, runner, choice)
+    kernels = _kernels(store, choice)
+    for contest in records.contests(store).values():
+        if contest.card == runner.card:
+            notes += validate.against_other_flags(runner, contest, tuned)
+
+    steered = {
+        name: trial.config for name, trial in trials.items() if generators.is_iree(trial.generator)
+    }
+    spec, left_out = runner.compile(partial(tuning_spec.write, program, steered))
+    notes += [
+        f"{name} is not in {bundle.SPEC}: a tuning spec does not apply to it" for name in left_out
+    ]
+    files, manifest = bundle.contents(program, kernels, folder, spec)
+    for name, trial in trials.items():
+        facts = {"trial": trial.trial, "config": trial.config, "timed": trial.status == "ok"}
+        manifest["dispatches"][name] |= facts
+    shown = "ran" if comparisons or (runner.card and choice.failed) else "compiled only"
+    measured = {size: list(map(dataclasses.asdict, found)) for size, found in comparisons.items()}
+    manifest |= {"input": subject.name, "onnx_shapes": subject.shapes}
+    manifest |= {"card": card, "proof": shown, "whole_program": measured}
+    bundle.write(folder, files, manifest)
+    numbers = {name: trial.trial or 0 for name, trial in trials.items()}
+    return Exported(folder, program.target.name, card, numbers, shown, comparisons, notes)

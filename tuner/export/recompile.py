@@ -1,0 +1,56 @@
+"""Uses an export later: compiles a program with it, or says whether it still applies."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tilefarm.codegen.iree import bundle, tools
+from tilefarm.errors import InputError, TilefarmError
+from tilefarm.tuner.farm.pool import Farm, LocalFarm
+from tilefarm.tuner.farm.tasks import Job
+from tilefarm.tuner.plan import model_source
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On one target's folder."""
+
+    folder: Path
+    stale: dict[str, str]  # the entries that no longer apply, and why
+    problem: str  # why `tilefarm compile` would refuse the export; empty if it would not
+    entries: int
+
+
+def _mlir(folder: Path, name: str | None, local: Farm) -> tuple[bytes, str]:
+    """Of the file `name`, or else of the file that the export was made from."""
+    manifest = bundle.read_manifest(folder)
+    name = name or manifest.get("input", "")
+    path = model_source.locate(name, Path(name))
+    if path.suffix == ".onnx" and manifest.get("onnx_shapes") is None:
+        raise InputError(f"{folder} was not made from an ONNX model")
+    return model_source.mlir_of(path, manifest.get("onnx_shapes"), local), name
+
+
+def compile_with(folder: Path, name: str) -> bytes:
+    with LocalFarm() as local:
+        build = partial(bundle.build, folder.absolute(), *_mlir(folder, name, local))
+        built: bundle.Built = local.call(Job(build, tools.COMPILE_SECONDS))
+    return built.vmfb
+
+
+def verify(out: Path, name: str | None) -> list[Verdict]:
+    """`out` is a whole export, or one target's folder."""
+    verdicts = []
+    with LocalFarm() as local:
+        for folder in sorted(path.parent for path in out.glob(f"*/{bundle.MANIFEST}")) or [out]:
+            arguments = (folder.absolute(), *_mlir(folder, name, local))
+            stale, problem = {}, ""
+            try:
+                local.call(Job(partial(bundle.build, *arguments), tools.COMPILE_SECONDS))
+            except TilefarmError as error:
+                stale = local.call(Job(partial(bundle.stale, *arguments), tools.COMPILE_SECONDS))
+                problem = str(error)
+            verdicts.append(
+                Verdict(folder, stale, problem, len(bundle.read_manifest(folder)["dispatches"]))
+            )
+    return verdicts

@@ -1,0 +1,80 @@
+"""Shows that an export works: it is compiled, read back and, where there is a device, run."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tilefarm.codegen.iree import bundle
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner.plan.flag_search import FlagComparison
+from tilefarm.tuner.plan.model_runner import ModelRunner
+from tilefarm.workers.iree import build_comparison
+
+SLOWER = 0.97  # The whole program is slower if even the top of its interval is below this.
+PROFILES = 3  # of each build, in turns; a dispatch's fastest counts
+
+
+def build(runner: ModelRunner, kernels: Mapping[str, Kernel]) -> bytes:
+    subject = runner.subject
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle.write(Path(scratch), *bundle.contents(runner.program, kernels, Path(scratch)))
+        return bytes(
+            runner.compile(partial(bundle.build, Path(scratch), subject.source, subject.name)).vmfb
+        )
+
+
+def no_gain_in_place(
+    runner: ModelRunner, builds: tuple[bytes, bytes], names: Sequence[str]
+) -> list[str]:
+    """The dispatches that won alone, but gain nothing in the second build over the first."""
+    totals = np.zeros((2, len(names)))
+    for size in runner.subject.sizes:
+        runs = np.zeros((PROFILES, 2, len(names)))
+        for turn, which in np.ndindex(PROFILES, 2):
+            usage = runner.profile(builds[which], size)
+            runs[turn, which] = [usage[n].total_us if n in usage else np.nan for n in names]
+        totals += size.weight * runs.min(0)
+    return [name for name, (before, after) in zip(names, totals.T, strict=True) if after >= before]
+
+
+def against_other_flags(runner: ModelRunner, contest: FlagComparison, tuned: bytes) -> list[str]:
+    """Notes on the gain over the default flags and the fastest untuned set, where those differ."""
+    notes = []
+    for position in sorted({0, contest.fastest} - {contest.chosen}):
+        label = contest.label(position)
+        try:
+            found = runner.compare(runner.untuned(contest.flags[position]), tuned)
+        except TilefarmError as error:
+            notes.append(f"against {label}, untuned: {error}")
+            continue
+        for size, comparisons in found.items():
+            gains = ", ".join(f"{each.speedup} under {each.driver}" for each in comparisons)
+            notes.append(f"against {label}, untuned, at {size}: {gains}")
+    return notes
+
+
+def slowdowns(
+    comparisons: Mapping[str, Sequence[build_comparison.BuildComparison]],
+    weights: Sequence[float],
+    strict: bool,
+) -> list[str]:
+    """A note for each size that got slower. If `strict`, raise if the weighted sizes did."""
+    notes = []
+    for per_size in zip(*comparisons.values(), strict=True):
+        driver = per_size[0].driver
+        gains = dict(zip(comparisons, (each.speedup for each in per_size), strict=True))
+        before = np.dot(weights, [each.untuned_us for each in per_size])
+        at_best = np.dot(weights, [each.untuned_us / each.speedup.high for each in per_size])
+        if strict and before / at_best < SLOWER:
+            figures = "; ".join(f"{size}: {gain}" for size, gain in gains.items())
+            raise TilefarmError(
+                f"under {driver} the tuned program is slower than the untuned one ({figures}), "
+                "so it was not exported. To export kernels regardless, name them with --trial."
+            )
+        slower = ((size, gain) for size, gain in gains.items() if gain.high < SLOWER)
+        notes += [f"the program is slower at {size} under {driver}: {g}" for size, g in slower]
+    return notes

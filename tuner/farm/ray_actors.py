@@ -1,0 +1,93 @@
+"""Workers as Ray actors, each pinned to its node, and the calls that are under way on them."""
+
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+from tilefarm.tuner.farm.slots import Result, Slot
+from tilefarm.workers.child import START_SECONDS, WorkerLost
+from tilefarm.workers.payloads import Parcel
+from tilefarm.workers.worker import Worker
+
+Ended = list[tuple[Slot, Result]]
+
+
+@dataclass
+class _Call:
+    slot: Slot
+    heard: float  # when its worker last gave a sign of life
+    ping: Any = None
+
+
+class Actors:
+    def __init__(self, connected: Callable[[], Any]) -> None:
+        """`connected` gives the module `ray`, ready for use."""
+        self._connected = connected
+        self._calls: dict[Any, _Call] = {}
+
+    def submit(self, slot: Slot, parcel: Parcel, seconds: float) -> None:
+        """A slot's actor starts with its first job."""
+        heard, (job, large) = time.monotonic(), parcel
+        if slot.worker is None:
+            # The machine's locks share out its devices and cores, so the actor claims none.
+            actor = self._pinned(slot.node, Worker, max_concurrency=2, enable_task_events=False)
+            slot.worker = actor.remote(slot.device and slot.device.identity)
+            heard += START_SECONDS
+        self._calls[slot.worker.run.remote(job, seconds, large)] = _Call(slot, heard)
+
+    def submit_bare(self, slot: Slot, function: Callable[[], Any]) -> None:
+        """Call a function on the slot's node, with no worker."""
+        pending = self._pinned(slot.node, function, max_retries=0).remote()
+        self._calls[pending] = _Call(slot, time.monotonic() + START_SECONDS)
+
+    def _pinned(self, node: str, code: Any, **options: object) -> Any:
+        ray = self._connected()
+        node = node or ray.get_runtime_context().get_node_id()
+        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        return ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(code)
+
+    def ended(self, seconds: float) -> Ended:
+        """As `Farm.results`."""
+        if not self._calls:
+            time.sleep(seconds)
+            return []
+        ray = self._connected()
+        done, rest = ray.wait(list(self._calls), timeout=seconds)
+        if done and rest:
+            done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        return [self._collect(each) for each in done]
+
+    def _collect(self, done: Any) -> tuple[Slot, Result]:
+        ray = self._connected()
+        try:
+            result = ray.get(done)
+        except ray.exceptions.RayError as error:
+            return self._lose(done, str(error).strip().splitlines()[-1].strip().partition(". ")[0])
+        return self._calls.pop(done).slot, result
+
+    def hopeless(self, nodes: Container[str], silence_seconds: float) -> Ended:
+        """Give up the calls that are on none of `nodes`, or whose worker answers no ping."""
+        ray, now, lost = self._connected(), time.monotonic(), []
+        for pending, call in list(self._calls.items()):
+            if call.slot.node not in nodes:
+                lost.append(self._lose(pending, "its node left the cluster"))
+            elif call.ping is None:
+                if now > call.heard + silence_seconds / 4:
+                    call.heard = now
+                    call.ping = call.slot.worker.ping.remote() if call.slot.worker else pending
+            elif ray.wait([call.ping], timeout=0)[0]:
+                call.heard, call.ping = now, None
+            elif now > call.heard + silence_seconds:
+                lost.append(self._lose(pending, f"it was silent for {silence_seconds:g} s"))
+        return lost
+
+    def _lose(self, pending: Any, why: str) -> tuple[Slot, Result]:
+        slot = self._calls.pop(pending).slot
+        self.dismiss(slot)
+        return slot, WorkerLost(why)
+
+    def dismiss(self, slot: Slot) -> None:
+        if slot.worker is not None:
+            self._connected().kill(slot.worker)
+            slot.worker = None

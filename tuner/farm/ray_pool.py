@@ -1,0 +1,178 @@
+"""A farm on the nodes of a Ray cluster, which may come and go."""
+
+import contextlib
+import os
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tilefarm.errors import TilefarmError
+from tilefarm.tuner.farm import ray_cluster
+from tilefarm.tuner.farm.pool import PROBE_SECONDS, Farm, LocalFarm
+from tilefarm.tuner.farm.ray_actors import Actors
+from tilefarm.tuner.farm.slots import Result, Slot
+from tilefarm.workers import software
+from tilefarm.workers.child import WorkerLost
+from tilefarm.workers.devices.base import KINDS, DeviceInfo
+
+MOST_COMPILERS = 16  # on one node
+TEND_SECONDS = 1.0
+PROBES = 3  # of a node, if its worker is lost
+
+
+@dataclass
+class _Node:
+    host: str
+    cores: int
+    devices: list[DeviceInfo] = field(default_factory=list)
+    probes: int = 0
+
+
+class RayFarm(Farm):
+    """With no address, Ray starts inside this process once there is a job for it."""
+
+    silence_seconds = 60.0  # A busy worker that answers no ping for this long is lost.
+
+    def __init__(self, address: str | None = None) -> None:
+        super().__init__()
+        self._address, self._ray = address, None
+        self._stack = contextlib.ExitStack()
+        self._actors = Actors(self._connected)
+        self._nodes: dict[str, _Node] = {}
+        self._scouts: dict[Slot, bool] = {}  # one for each new node: whether it has been greeted
+        self._kinds: Sequence[str] = ()
+        self._expected: Sequence[DeviceInfo] = ()
+        self._tended = 0.0
+
+    def _connected(self) -> Any:
+        if self._ray is None:
+            self._stack.enter_context(ray_cluster.connection(self._address, len(self.slots)))
+            import ray
+
+            self._ray = ray
+        return self._ray
+
+    def _share(self, data: bytes) -> Callable[[], bytes]:
+        ray = self._connected()
+        return partial(ray.get, ray.put(data))  # Ray keeps a copy on each node that fetched it.
+
+    def expect(self, devices: Sequence[DeviceInfo]) -> None:
+        self._expected = devices if self._address else ()
+
+    def discover(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
+        self._kinds = kinds
+        if self._address:
+            self._follow_nodes()
+            while self._scouts:
+                self.results(TEND_SECONDS)
+            if not self.slots:
+                raise TilefarmError("\n".join(["no node of the cluster can work:", *self.problems]))
+        elif not self._nodes:
+            with LocalFarm() as local:
+                local.probe = self.probe
+                self._nodes[""] = _Node("this machine", len(os.sched_getaffinity(0)))
+                self._admit("", local.discover(kinds))
+                self.problems += local.problems
+                self.refused += local.refused
+        cards = {device.card for device in self.devices}
+        away = [d for d in self._expected if d.card not in cards and d.target.kind in kinds]
+        return self.devices + away
+
+    def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None:
+        self._actors.submit(slot, self._packer.pack(call), seconds)
+
+    def results(self, seconds: float) -> list[tuple[Slot, Result]]:
+        ended = []
+        if time.monotonic() > self._tended + TEND_SECONDS:
+            self._follow_nodes()
+            self._tended = time.monotonic()
+            ended = self._actors.hopeless(self._nodes, self.silence_seconds)
+        ended = ended or self._actors.ended(seconds)
+        if any(isinstance(result, WorkerLost) for _, result in ended):
+            self._follow_nodes()  # A worker that went with its node counts for less.
+        mine = [(slot, result) for slot, result in ended if slot not in self._scouts]
+        for slot, result in ended:
+            if slot in self._scouts:
+                self._scouted(slot, result)
+        return mine
+
+    def _follow_nodes(self) -> None:
+        if not self._address:
+            return
+        alive = {node["NodeID"]: node for node in self._connected().nodes() if node["Alive"]}
+        for key in self._nodes.keys() - alive.keys():
+            host = self._nodes.pop(key).host
+            for slot in [slot for slot in self.slots if slot.node == key]:
+                self.slots.remove(slot)
+                if slot.device:
+                    self.report(slot.name, "left", f"{host} left the cluster")
+            self._fill()
+        for key in alive.keys() - self._nodes.keys():
+            node = alive[key]
+            cores = int(node["Resources"].get("CPU", 0))
+            self._nodes[key] = _Node(node["NodeManagerHostname"], cores)
+            self._greet(Slot(None, node=key))
+
+    def _greet(self, scout: Slot) -> None:
+        """Ask a node what it has installed, in a way that needs none of it."""
+
+        def versions() -> bytes | str:  # Ray sends a nested function's code, and not its name.
+            try:
+                from tilefarm.workers import software
+
+                return pickle.dumps(software.versions())
+            except ImportError as error:
+                return f"tilefarm is missing, older or incomplete there: {error}"
+
+        self._scouts[scout] = False
+        self._nodes[scout.node].probes += 1
+        self._actors.submit_bare(scout, versions)
+
+    def _scouted(self, scout: Slot, result: Result | str) -> None:
+        greeted, node = self._scouts.pop(scout), self._nodes.get(scout.node)
+        self._actors.dismiss(scout)
+        if node is None:
+            return
+        if isinstance(result, WorkerLost) and node.probes < PROBES:
+            self._greet(scout)
+        elif not isinstance(result, bytes):
+            self._refuse(node, str(result))
+        elif greeted:
+            self._admit(scout.node, self._usable(node.host, pickle.loads(result)))
+        elif differences := software.lacking(pickle.loads(result)):
+            self._refuse(node, differences)
+        else:
+            self._scouts[scout] = True
+            self.submit(scout, partial(self.probe, self._kinds), PROBE_SECONDS)
+
+    def _refuse(self, node: _Node, why: str) -> None:
+        self.problems.append(f"{node.host} is left out: {why}")
+        self.refused.append(self.problems[-1])
+        self.report(node.host, "refused", f"left out: {why}")
+
+    def _admit(self, key: str, devices: list[DeviceInfo]) -> None:
+        node = self._nodes[key]
+        node.devices = devices
+        self.slots += [Slot(None, node=key) for _ in range(min(node.cores or 1, MOST_COMPILERS))]
+        self._fill()
+
+    def _fill(self) -> None:
+        """Give each device one slot. Nodes may share a host, and so may a dead node's successor."""
+        taken = {slot.name for slot in self.slots}
+        for key, node in self._nodes.items():
+            for device in (each for each in node.devices if each.name not in taken):
+                taken.add(device.name)
+                self.slots.append(Slot(device, node=key))
+                self.report(device.name, "joined", f"{device.card} joined")
+
+    def close(self) -> None:
+        with self._stack:
+            for slot in [*self.slots, *self._scouts]:
+                self._actors.dismiss(slot)
+
+
+def farm_for_short_work(address: str | None) -> Farm:
+    return RayFarm(address) if address else LocalFarm()

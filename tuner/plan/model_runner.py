@@ -1,0 +1,89 @@
+"""The whole program that a sweep is about: building it here, and running it on a device."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tilefarm.codegen.iree import tools
+from tilefarm.codegen.llvm import nvptx
+from tilefarm.codegen.program import Program, Shapes
+from tilefarm.errors import unreadable
+from tilefarm.tuner.farm.pool import Farm
+from tilefarm.tuner.farm.tasks import Job
+from tilefarm.tuner.plan.sizes import Size
+from tilefarm.workers.checking.rounding import coarsest
+from tilefarm.workers.iree import build_comparison, profile, runtime
+from tilefarm.workers.iree.runtime import RUN_SECONDS
+
+
+@dataclass(frozen=True)
+class Model:
+    """What was tuned: enough to build the program and to run it."""
+
+    name: str  # an absolute path, or a name on Hugging Face
+    source: bytes
+    sizes: tuple[Size, ...]
+    shapes: Shapes | None  # that an ONNX model was converted with
+    parameters: dict[str, str]  # the absolute path of each scope's weights
+
+    @property
+    def weightiest(self) -> Size:
+        return max(self.sizes, key=lambda size: size.weight)
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    subject: Model
+    program: Program
+    local: Farm  # compiles
+    farm: Farm  # has the device
+    card: str | None  # None if there is no device
+
+    def at(self, labels: Collection[str]) -> "ModelRunner":
+        """A runner for those sizes alone."""
+        sizes = tuple(size for size in self.subject.sizes if size.label in labels)
+        return replace(self, subject=replace(self.subject, sizes=sizes))
+
+    def compile(self, call: Callable[[], Any]) -> Any:
+        return self.local.call(Job(call, tools.COMPILE_SECONDS))
+
+    def untuned(self, flags: Sequence[str]) -> bytes:
+        subject = self.subject
+        return bytes(
+            self.compile(partial(tools.iree_compile, subject.source, flags, subject.name)).data
+        )
+
+    def _run(self, function: Callable[..., Any], size: Size, *args: object) -> Any:
+        try:
+            weights = {
+                scope: Path(path).read_bytes() for scope, path in self.subject.parameters.items()
+            }
+        except OSError as error:
+            raise unreadable(error.filename, error) from None
+        call = runtime.Invocation(self.program.function, size.inputs(), weights)
+        return self.farm.call(Job(partial(function, *args, call), RUN_SECONDS, self.card))
+
+    def profile(self, module: bytes, size: Size) -> dict[str, profile.Usage]:
+        """By the name of each dispatch that was launched."""
+        usage = self._run(profile.profile, size, module)
+        sites = self.program.sites if self.program.target.kind == "cuda" else ()
+        names = {nvptx.symbol_of(site.name): site.name for site in sites}
+        return {names.get(symbol, symbol): each for symbol, each in usage.items()}
+
+    def race(self, modules: Sequence[bytes], size: Size) -> list[float]:
+        """Each build's microseconds, timed in turns."""
+        return list(self._run(build_comparison.race, size, modules))
+
+    def compare(
+        self, untuned: bytes, tuned: bytes
+    ) -> dict[str, list[build_comparison.BuildComparison]]:
+        """By size. Raises TilefarmError if the outputs differ."""
+        dispatches = [site.dispatch for site in self.program.sites if site.dispatch]
+        types = {node.dtype for dispatch in dispatches for node in dispatch.body}
+        types |= {buffer.dtype for dispatch in dispatches for buffer in dispatch.buffers}
+        return {
+            size.label: self._run(build_comparison.compare, size, untuned, tuned, coarsest(types))
+            for size in self.subject.sizes
+        }

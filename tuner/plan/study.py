@@ -1,0 +1,117 @@
+"""One search: a dispatch or a user's kernel, at one size, on one card."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tilefarm.codegen.domain import Config, Domain
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
+from tilefarm.workers import jobs
+
+if TYPE_CHECKING:
+    from tilefarm.tuner.plan.launches import Other
+    from tilefarm.tuner.search.measured import Measured
+
+EMULATOR = "emulator"  # The card of a target that has no device.
+
+
+@dataclass(kw_only=True, eq=False)
+class Study(ABC):
+    name: str
+    target: Target
+    card: str
+    problem: Any  # a jobs.Problem, or for a user's kernel an arguments.KernelProblem
+    space: Domain
+    sizes: list[str] = field(default_factory=list)
+    weight: float = 0.0
+    launches: int = 1  # in one run of the program
+    baseline_config: Config = field(default_factory=dict)  # empty for IREE's own kernel
+
+    @property
+    def timed(self) -> bool:
+        return self.card != EMULATOR
+
+    @property
+    def title(self) -> str:
+        size = "" if self.sizes == ["static"] else f" {'; '.join(self.sizes)}"
+        return f"{self.name}{size} on {self.target.name}"
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """A hash of all that its times depend on. A stored trial is reused while it holds."""
+
+    @property
+    def group(self) -> Hashable:
+        """One kernel must serve all the studies of a group, so they time each other's finalists."""
+        return self.key
+
+    @property
+    @abstractmethod
+    def origin(self) -> object:
+        """What the kernels are made from, for `codec` to store with the run."""
+
+    @abstractmethod
+    def generator(self, config: Config) -> str: ...
+
+    @abstractmethod
+    def builder(self, config: Config) -> Callable[[], Kernel]:
+        """A call that can be sent to a process that may die."""
+
+    @abstractmethod
+    def built_from(self, config: Config) -> str:
+        """A hash of all that the config's kernel depends on, apart from tilefarm's own code."""
+
+    def prebuilt(self, config: Config) -> Kernel | None:
+        """The config's kernel, if it came with the input."""
+        return None
+
+    def demand(self) -> tuple[float, float, str]:
+        """The bytes and operations of one launch, and their unit. Zeros if they are not known."""
+        return 0, 0, "vector"
+
+    def metrics(self, config: Config, time_us: float) -> dict[str, float]:
+        return {}
+
+    @property
+    def needs_oracle(self) -> bool:
+        """Whether only the baseline can say what the outputs should be."""
+        return False
+
+    @property
+    def needs_baseline(self) -> bool:
+        """Whether the search ends if the baseline fails."""
+        return True
+
+    def measurement(
+        self, kernel: Kernel, oracle: Kernel | None, best_us: float | None, seconds: float
+    ) -> Callable[..., jobs.Outcome]:
+        """The call that checks and times one kernel on a device."""
+        return partial(jobs.measure, kernel, self.posed(oracle), best_us, seconds)
+
+    def contest(
+        self, kernels: Sequence[Kernel], oracle: Kernel | None, seconds: float
+    ) -> Callable[..., list[jobs.Outcome]]:
+        """The call that times several kernels in turns on one device."""
+        return partial(jobs.measure_interleaved, kernels, self.posed(oracle), seconds)
+
+    def contest_with_library(
+        self, kernels: Sequence[Kernel], seconds: float
+    ) -> Callable[..., list[jobs.Outcome]] | None:
+        """As `contest`, with the vendor's BLAS last. None if a BLAS has nothing like the study."""
+        return None
+
+    @property
+    def other_launches(self) -> "Sequence[Other]":
+        """Where the group's kernel must be right too, though no study is tuned there."""
+        return ()
+
+    def measured(self) -> "tuple[list[Measured], list[Config]]":
+        """Of the spaces that come with tilefarm, those like this study, and their best configs."""
+        return [], []
+
+    def posed(self, oracle: Kernel | None) -> Any:
+        return replace(self.problem, oracle=oracle) if oracle else self.problem

@@ -1,0 +1,187 @@
+"""From a sweep over a user's own kernel to its studies: one for each size and card."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from tilefarm.codegen import source
+from tilefarm.codegen.domain import Config
+from tilefarm.codegen.grid import Grid
+from tilefarm.codegen.llvm.amdgpu import PRELOADING_CHIPS
+from tilefarm.codegen.source import formula, llvm_ir
+from tilefarm.codegen.source.recipe import Recipe, Unit
+from tilefarm.codegen.targets import Target
+from tilefarm.tuner.farm.pool import Farm
+from tilefarm.tuner.farm.tasks import Job
+from tilefarm.tuner.plan.study import EMULATOR
+from tilefarm.tuner.plan.user_kernel import dataflow, reference, search_space, spec
+from tilefarm.tuner.plan.user_kernel.arguments import Setup, setups_of
+from tilefarm.tuner.plan.user_kernel.expressions import evaluate, known, sizes_of
+from tilefarm.tuner.plan.user_kernel.spec import UserKernel
+from tilefarm.tuner.plan.user_kernel.study import TIMES, KernelStudy, Origin
+from tilefarm.tuner.sweep.loader import SweepFile, tolerance_of
+from tilefarm.workers.checking.user_case import CHECKED, KernelProblem
+from tilefarm.workers.devices.base import DeviceInfo
+
+VERSION_SECONDS = 60
+# With no device and no `targets`, a kernel is compiled for these.
+USUAL_TARGETS = {"cpu": "cpu", "cuda": "cuda:sm_90", "hip": "hip:gfx942"}
+
+
+def read(file: SweepFile) -> UserKernel:
+    sweep, section = file.sweep, file.sweep.kernel
+    assert section
+    own = UserKernel(spec.read(file, "kernel", section), [], search_space.values_of(file))
+    if own.recipe.language == "dataflow":
+        own = dataflow.complete(file, own)
+    else:
+        own.setups = setups_of(file, section.arguments, sizes_of(file))
+        own.recipe = spec.taking(file, "kernel", own.recipe, own.setups[0].arguments)
+    fixed, arguments = own.setups[0].names, own.setups[0].arguments or ()
+    if section.reference:
+        offered = [*fixed, *(argument.name for argument in arguments)]
+        own.reference = reference.script(file, section.reference, offered)
+    if sweep.baseline:
+        if sweep.baseline.dispatch or sweep.baseline.constants is not None:
+            raise file.error(("baseline",), "takes the `arguments` of `kernel`, and no others")
+        if not own.values:
+            raise file.error(
+                ("baseline",), "needs a `space`, if only of one value, to stand against"
+            )
+        own.rival = spec.read(file, "baseline", sweep.baseline)
+        own.rival = spec.taking(file, "baseline", own.rival, arguments)
+        spec.formulas(file, "baseline", own.rival, fixed)
+        if not set(source.kinds(own.recipe)) <= set(source.kinds(own.rival)):
+            raise file.error(("baseline", "source"), "is for another kind of target than `kernel`")
+    if arguments and not any(argument.access in CHECKED for argument in arguments):
+        own.notes.append("no argument has `access: out` or `inout`, so no result is checked")
+    _check_names(file, own)
+    return own
+
+
+def _check_names(file: SweepFile, own: UserKernel) -> None:
+    fixed = own.setups[0].names
+    for name in own.values:
+        if name in fixed or name in [argument.name for argument in own.setups[0].arguments or ()]:
+            raise file.error(("space", name), "is the name of a size or an argument too")
+    names = [*own.values, *fixed]
+    formulas = spec.formulas(file, "kernel", own.recipe, names)
+    search_space.constraints(file, names)
+    for metric, text in file.sweep.metrics.items():
+        with file.blamed(("metrics", metric)):
+            parsed = formula.parse(text)
+        known(file, ("metrics", metric), [parsed], [*names, *TIMES])
+    used = {name for each in formulas for name in each.names}
+    if source.kinds(own.recipe) == ("hip",) and own.recipe.language == "llvm":
+        used.add(llvm_ir.PRELOAD)
+    if source.language(own.recipe).preprocessed:
+        used.update(word for each in own.recipe.files for word in re.findall(r"\w+", each.text))
+    own.notes += [f"the kernel does not use the parameter {n}" for n in own.values if n not in used]
+
+
+def targets(file: SweepFile, recipe: Recipe, devices: Sequence[DeviceInfo]) -> list[str]:
+    kinds = source.kinds(recipe)
+    for position, name in enumerate(file.sweep.targets):
+        if name.partition(":")[0] not in kinds:
+            message = f"{recipe.files[0].path} is for {' or '.join(kinds)}, and not for {name}"
+            raise file.error(("targets", position), message)
+    found = [d.target.name for d in devices if d.target.is_gpu and d.target.kind in kinds]
+    return file.sweep.targets or found or [USUAL_TARGETS[kinds[-1]]]
+
+
+def version(recipe: Recipe, farm: Farm) -> str:
+    """Asked of a worker, for that is where the compiler runs."""
+    found: str = farm.call(Job(partial(source.version, recipe), VERSION_SECONDS))
+    return found
+
+
+def studies(
+    file: SweepFile, own: UserKernel, cards: Sequence[tuple[Target, str]], farm: Farm
+) -> list[KernelStudy]:
+    """Adds to `own.notes`."""
+    found = []
+    for target, card in cards:
+        if card == EMULATOR:
+            emulated = source.language(own.recipe).emulated and own.setups[0].arguments is not None
+            done = "and emulated, not timed" if emulated else "only: not checked, and not timed"
+            own.notes.append(f"{target.name} has no device: the kernel is compiled {done}")
+        elif own.setups[0].arguments is None:
+            raise file.error(("kernel", "arguments"), f"this key is required to run on {card}")
+        found += [_study(file, own, setup, target, card) for setup in own.setups]
+    compiler = "; ".join(version(recipe, farm) for recipe in (own.recipe, own.rival) if recipe)
+    own.notes = list(dict.fromkeys(own.notes))
+    return [replace(study, compiler=compiler) for study in found]
+
+
+def _study(
+    file: SweepFile, own: UserKernel, setup: Setup, target: Target, card: str
+) -> KernelStudy:
+    sweep, recipe, values = file.sweep, own.recipe, dict(own.values)
+    if recipe.language == "llvm" and target.chip in PRELOADING_CHIPS:
+        values |= {llvm_ir.PRELOAD: [True, False]} if _offers_preloading(own) else {}
+    space = search_space.grid(file, values, recipe, target, setup.names)
+    at = "" if setup.size.label == "static" else f" at {setup.size.label}"
+    if (config := search_space.first(space)) is None:
+        place = ("constraints",) if sweep.constraints else ("space",)
+        raise file.error(place, f"no config was found that is allowed{at} on {target.name}")
+    if not own.rival and config != {name: options[0] for name, options in values.items()}:
+        chosen = ", ".join(f"{name}={value}" for name, value in config.items())
+        own.notes.append(f"the first values are not allowed{at}: the baseline is {chosen}")
+    own.notes += repairs(file, "kernel", recipe, target, config, setup.names)
+    if own.rival:
+        own.notes += repairs(file, "baseline", own.rival, target, {}, setup.names)
+    problem = KernelProblem(
+        setup.arguments,
+        tuple(setup.size.values.items()),
+        own.reference,
+        sweep.timing.is_cold(target),
+        sweep.timing.restore,
+        tolerance_of(file),
+    )
+    work = [
+        evaluate(file, ("kernel", key), getattr(sweep.kernel, key, 0), setup.names)
+        for key in ("bytes", "flops")
+    ]
+    if work[1] and not work[0]:
+        work[0] = sum(argument.size for argument in setup.arguments or ())
+    return KernelStudy(
+        name=re.sub(r"<.*", "", recipe.name),
+        target=target,
+        card=card,
+        problem=problem,
+        space=space,
+        sizes=[setup.size.label],
+        weight=setup.size.weight,
+        baseline_config={} if own.rival else config,
+        made_from=Origin(recipe, setup.names, own.rival),
+        compiler="",
+        formulas=sweep.metrics,
+        work=(work[0], work[1]),
+    )
+
+
+def describe(space: Grid) -> list[str]:
+    """What `check` says of a space."""
+    count, exact = space.count()
+    left = f"{count:,}" if exact else f"about {count:.2g}, by sampling"
+    lines = [f"{space.points:,} configs; the constraints leave {left}"]
+    for name, values in space.values().items():
+        words = [json.dumps(value, ensure_ascii=False) for value in values]
+        shown = words if len(words) <= 12 else [*words[:5], f"... {len(words) - 6} more", words[-1]]
+        lines.append(f"  {name}: [{', '.join(shown)}]")
+    return lines
+
+
+def _offers_preloading(own: UserKernel) -> bool:
+    return llvm_ir.PRELOAD not in own.values and llvm_ir.preloads(own.recipe.files[0].text)
+
+
+def repairs(
+    file: SweepFile, key: str, recipe: Recipe, target: Target, config: Config, names: formula.Names
+) -> list[str]:
+    """Refuses a baseline that cannot be launched, and says what is done to its source."""
+    with file.blamed((key,)):
+        done = source.repairs_to(Unit(recipe, target, config, names))
+    return [f"{recipe.files[0].path} for {target.name}: {each}" for each in done]

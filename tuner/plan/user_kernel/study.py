@@ -1,0 +1,88 @@
+"""The study of a user's own kernel. Each size is compiled for and won by itself."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from tilefarm.codegen import codec, source
+from tilefarm.codegen.domain import Config, key_of
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.revision import REVISION
+from tilefarm.codegen.source import formula
+from tilefarm.codegen.source.recipe import Recipe
+from tilefarm.errors import InputError
+from tilefarm.tuner.plan.study import Study
+from tilefarm.workers.checking.user_case import KernelProblem
+
+TIMES = {"time_us": 1, "time_ms": 1e-3, "time_s": 1e-6}  # what a metric may use
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a study's kernels are made from."""
+
+    recipe: Recipe
+    names: dict[str, float]  # the sizes and the scalar arguments
+    rival: Recipe | None = None  # the baseline, if it is another source
+
+    def recipe_for(self, config: Config) -> Recipe:
+        return self.rival if self.rival and not config else self.recipe
+
+
+@dataclass(kw_only=True, eq=False)
+class KernelStudy(Study):
+    problem: KernelProblem
+    made_from: Origin
+    compiler: str  # its version
+    formulas: Mapping[str, str] = field(default_factory=dict)  # of the metrics
+    work: tuple[float, float] = (0, 0)  # bytes and operations
+
+    @cached_property
+    def key(self) -> str:
+        digested = [
+            replace(argument, npy=hashlib.sha256(argument.npy).digest())
+            for argument in self.problem.arguments or ()
+        ]
+        problem = replace(self.problem, arguments=tuple(digested))
+        posed = [problem, self.made_from, self.target.name, self.card]
+        return codec.fingerprint([posed, REVISION, self.compiler])
+
+    @property
+    def origin(self) -> Origin:
+        return self.made_from
+
+    @property
+    def needs_oracle(self) -> bool:
+        return self.problem.reference is None
+
+    def generator(self, config: Config) -> str:
+        return source.NAME
+
+    def builder(self, config: Config) -> Callable[[], Kernel]:
+        recipe, names = self.made_from.recipe_for(config), self.made_from.names
+        return partial(source.build, recipe, self.target, config, names)
+
+    @cached_property
+    def _content(self) -> str:
+        return codec.fingerprint([self.made_from, self.target, self.compiler])
+
+    def built_from(self, config: Config) -> str:
+        return codec.fingerprint([self._content, key_of(config)])
+
+    def demand(self) -> tuple[float, float, str]:
+        return *self.work, "vector"
+
+    def metrics(self, config: Config, time_us: float) -> dict[str, float]:
+        """A metric that has no value for this config is left out."""
+        times = {name: time_us * unit for name, unit in TIMES.items()}
+        names = {**self.made_from.names, **config, **times}
+        found = {}
+        for name, text in self.formulas.items():
+            try:
+                if math.isfinite(value := float(formula.parse(text)(names))):
+                    found[name] = value
+            except (InputError, KeyError, ValueError):
+                continue
+        return found

@@ -1,0 +1,1 @@
+"""Chooses the next config of a study, and learns from earlier searches."""

@@ -1,0 +1,119 @@
+"""One study's search, as an Optuna study that is asked for configs and told their times."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import TrialState
+
+from tilefarm.codegen.domain import Config, Domain, key_of
+from tilefarm.results.rows import Trial
+from tilefarm.tuner.search.bayes_opt import History
+from tilefarm.tuner.search.optuna_study import rebuild
+from tilefarm.tuner.search.sampler import Exhausted, Sampler
+from tilefarm.tuner.search.sampler_names import name_of, sampler_for
+from tilefarm.tuner.search.transfer import Observations
+
+# Another sampler knows nothing of the chip's limits. After this many proposals that break them or
+# repeat a trial, a random config takes the turn.
+REJECTIONS = 20
+SPARE = 15  # further picks from one scoring, while devices would otherwise wait for the search
+
+
+def _as_drawn(space: Domain, stored: Iterable[Trial]) -> Iterator[Trial]:
+    """The trials that have this space's parameters, with those in the order that samplers meet."""
+    for trial in stored:
+        with contextlib.suppress(KeyError):
+            if (
+                trial.config
+                and (config := space.assemble(trial.config.__getitem__)) == trial.config
+            ):
+                yield dataclasses.replace(trial, config=config)
+
+
+class Search:
+    """`stored` are the study's trials so far. Only the default sampler learns from `history`, and
+    starts with `leads`."""
+
+    def __init__(
+        self,
+        space: Domain,
+        stored: Sequence[Trial],
+        seed: int,
+        choice: object,
+        history: History = tuple,
+        leads: Sequence[Config] = (),
+    ) -> None:
+        name = name_of(choice)
+        # A resumed search must not draw the same configs again. An exhaustive one has one order.
+        seed = 0 if name == "exhaustive" else seed + len(stored)
+        guesses = space.starts() if name == "exhaustive" else []
+        self._space, self._rest = (
+            space,
+            itertools.chain(guesses, space.shuffled(random.Random(seed))),
+        )
+        self._seen = {key_of(trial.config) for trial in stored}
+        self._open: dict[str, optuna.Trial] = {}
+        # These two learn nothing, and Optuna's books would be nearly all of their cost.
+        self._study = None
+        self._leads: Iterator[Config] = iter(())
+        if name not in ("random", "exhaustive") and space.points:
+            data = list(_as_drawn(space, stored))
+            if (sampler := sampler_for(choice, seed)) is None:
+                tried = Observations([t.config for t in data], [t.adjusted_us for t in data])
+                sampler, data = Sampler(space, seed, history, tried), []
+                sampler.stops = False
+                self._leads = (lead for lead in leads if key_of(lead) not in self._seen)
+            self._study, self._distributions = rebuild("search", space.values(), data, sampler)
+
+    def ask(self, hurried: bool = False) -> Config | None:
+        """A config that fits and has not been proposed before, or None if there is none left."""
+        if self._study and isinstance(self._study.sampler, Sampler):
+            self._study.sampler.spare = SPARE * hurried
+        if self._study and (lead := next(self._leads, None)):
+            self._study.enqueue_trial(lead)
+        with contextlib.suppress(Exhausted):
+            for _ in range(REJECTIONS if self._study else 0):
+                if (config := self._propose()) is not None:
+                    return config
+            for spare in self._rest:
+                if (key := key_of(spare)) in self._seen:
+                    continue
+                if self._study:
+                    self._study.enqueue_trial(spare)
+                    return self._propose()
+                self._seen.add(key)
+                return dict(spare)
+        return None
+
+    def tell(self, config: Config, time_us: float | None) -> None:
+        if self._study:
+            self._finish(self._open.pop(key_of(config)), time_us)
+
+    def _propose(self) -> Config | None:
+        assert self._study
+        trial = self._study.ask()
+
+        def draw(name: str) -> Any:
+            distribution = self._distributions[name]
+            assert isinstance(distribution, CategoricalDistribution)
+            return trial.suggest_categorical(name, distribution.choices)
+
+        config = self._space.assemble(draw)
+        if (key := key_of(config)) in self._seen or config not in self._space:
+            self._finish(trial, None)
+            return None
+        self._seen.add(key)
+        self._open[key] = trial
+        return config
+
+    def _finish(self, trial: optuna.Trial, time_us: float | None) -> None:
+        state = TrialState.PRUNED if time_us is None else TrialState.COMPLETE
+        # A sampler that runs out calls `study.stop()`, which raises outside `optimize`.
+        with contextlib.suppress(RuntimeError):
+            trial.study.tell(trial, time_us, state)

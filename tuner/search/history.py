@@ -1,0 +1,135 @@
+"""Finds the searches that a study can learn from: in `history`, in its own run, and among those
+that come with tilefarm.
+
+Their times order the search. They are never stored as trials.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tilefarm.results import recorded
+from tilefarm.results.rows import Study, Trial
+from tilefarm.results.store import FILE, Store
+from tilefarm.tuner.search import measured
+from tilefarm.tuner.search.transfer import Observations
+from tilefarm.tuner.sweep.loader import SweepFile
+
+MOST = 4  # sources for one study
+FEWEST = 8  # trials, before a study of the same run is learnt from
+GROWTH = 1.5  # Such a study is read again once it has this many times the trials.
+SHARED = 0.5  # of a study's parameters that vary, which a source must have too
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    entry: int  # of `history`
+    study: Study
+    source: Observations
+
+
+def of_trials(trials: Sequence[Trial]) -> Observations:
+    tried = [trial for trial in trials if trial.config and trial.status != "untimed"]
+    return Observations([trial.config for trial in tried], [trial.adjusted_us for trial in tried])
+
+
+def of_recorded(space: recorded.Recorded | measured.Measured) -> Observations:
+    return Observations([row.config for row in space.rows], [row.time_us for row in space.rows])
+
+
+def _share(ours: Mapping[str, Sequence[Any]], theirs: Mapping[str, Sequence[Any]]) -> float:
+    """The share of our parameters that they have too. Nothing, if we have no template in common."""
+    if {*ours.get("template", [None])}.isdisjoint(theirs.get("template", [None])):
+        return 0.0
+    varied = [name for name, values in ours.items() if len(values) > 1]
+    return sum(name in theirs for name in varied) / max(1, len(varied))
+
+
+def distance(ours: Study, theirs: Study) -> float:
+    """How unlike two studies are. The same dispatch on another card has 1; infinity is no use."""
+    if (share := _share(ours.choices, theirs.choices)) < SHARED:
+        return math.inf
+    kinds = {re.sub(r"^.*dispatch_\d+|[\dx]+(?=_|$)", "", s.dispatch) for s in (ours, theirs)}
+    amounts = ((ours.bytes, theirs.bytes), (ours.flops, theirs.flops))
+    octaves = sum(abs(math.log2(a / b)) for a, b in amounts if a and b) / 2
+    unlike = (ours.card != theirs.card) + (ours.dispatch != theirs.dispatch) + 2 * (len(kinds) > 1)
+    return unlike + octaves / 2 + 4 * (1 - share)
+
+
+class History:
+    def __init__(self, file: SweepFile) -> None:
+        self._file, self._named = file, list[_Earlier]()
+        self._own: dict[str, tuple[int, Observations]] = {}
+        self._studies: dict[str, Study] = {}
+        for entry, name in enumerate(file.sweep.history):
+            with file.blamed(("history", entry)):
+                self._named += [_Earlier(entry, *found) for found in _read(file.resolve(name))]
+
+    @property
+    def is_off(self) -> bool:
+        """Whether the sweep says `history: []`, and so wants none of tilefarm's own spaces."""
+        return "history" in self._file.sweep.model_fields_set and not self._file.sweep.history
+
+    def notes(self, store: Store) -> list[str]:
+        """A line for each entry of `history` that no study of the sweep can learn from."""
+        studies = store.studies() if self._file.sweep.history else []
+        used = {
+            e.entry for e in self._named if any(distance(s, e.study) < math.inf for s in studies)
+        }
+        return [
+            f"history: {name} has no timed configs with this sweep's parameters, and is not used"
+            for entry, name in enumerate(self._file.sweep.history)
+            if entry not in used
+        ]
+
+    def sources(self, store: Store, key: str) -> list[Observations]:
+        """The searches most like the stored study `key`. An unchanged one is the same object."""
+        if key not in self._studies:
+            self._studies = {study.key: study for study in store.studies(outdated=True)}
+        ours = self._studies[key]
+        others: list[tuple[Study, Callable[[], Observations | None]]] = [
+            *((e.study, partial(getattr, e, "source")) for e in self._named),
+            *(
+                (s, partial(self._so_far, store, s.key))
+                for s in self._studies.values()
+                if s != ours
+            ),
+        ]
+        found: list[Observations] = []
+        for study, read in sorted(others, key=lambda pair: distance(ours, pair[0])):
+            if len(found) == MOST or distance(ours, study) == math.inf:
+                break
+            if source := read():
+                found.append(source)
+        return found
+
+    def _so_far(self, store: Store, key: str) -> Observations | None:
+        count, best_us, _ = store.standing(key)
+        if count < FEWEST or best_us is None:
+            return None
+        if key not in self._own or count >= self._own[key][0] * GROWTH:
+            self._own[key] = count, of_trials(store.trials(key))
+        return self._own[key][1]
+
+
+def _read(path: Path) -> Iterator[tuple[Study, Observations]]:
+    if path.is_dir() or path.name == FILE:
+        with Store(path if path.is_dir() else path.parent) as store:
+            for study in store.studies(outdated=True):
+                if any((source := of_trials(store.trials(study.key))).times):
+                    yield study, source
+    else:
+        space = recorded.read(path)
+        yield as_study(space, ""), of_recorded(space)
+
+
+def as_study(space: recorded.Recorded, key: str) -> Study:
+    configs = [row.config for row in space.rows]
+    names = {name: 0 for config in configs for name in config}
+    choices = {name: list({c[name]: 0 for c in configs if name in c}) for name in names}
+    named = (key, space.kernel, ["static"], "recorded", space.card)
+    return Study(*named, cache="", weight=1, program="", choices=choices, replayed=True)

@@ -1,0 +1,1 @@
+"""Reads and validates sweep files."""

@@ -1,0 +1,231 @@
+"""The keys of a sweep, section by section, and their JSON Schema for editors."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import GenerateJsonSchema
+
+from tilefarm.codegen import targets
+from tilefarm.codegen.targets import Target
+from tilefarm.tuner.sweep.value_types import (
+    Dimension,
+    Dtype,
+    Duration,
+    Fill,
+    FolderName,
+    Formula,
+    Identifier,
+    LanguageName,
+    Number,
+    Parameters,
+    Scalar,
+    Scopes,
+    Setting,
+    Several,
+    TargetName,
+    Triple,
+)
+
+_RANGE = {
+    "type": "object",
+    "properties": {key: {} for key in ("from", "to", "step", "powers_of_two")},
+    "additionalProperties": False,
+}
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Input(Section):
+    shape: list[Dimension] | None = _key(None, "A tensor's dimensions: numbers, or names of sizes.")
+    value: Scalar = _key(None, "A scalar's value: a number, or the name of a size.")
+    file: str | None = _key(None, "A .npy file with the tensor.")
+
+
+class Budget(Section):
+    trials: int | None = _key(None, "Trials for each study, the baseline included.", ge=1)
+    time: Duration | None = _key(None, "No candidate starts after this long, as in 10m.")
+    timeout: Duration = _key(60.0, "For one candidate's check, and for each timed sample.")
+    stall: int | None = _key(None, "Stop a study after this many trials without a gain.", ge=1)
+    roofline: float | None = _key(None, "Stop a study at this share of its roofline.", gt=0, le=1)
+    wait: Duration = _key(300.0, "How long to wait for a device when a card has none left.")
+
+
+class Search(Section):
+    seed: int = _key(0, "The seed of the sampler.", ge=0, lt=2**31)
+    sampler: Any = _key(None, "default, tpe, random, exhaustive, or the name of an Optuna sampler.")
+
+
+class Timing(Section):
+    cache: Literal["cold", "warm"] | None = _key(
+        None, "Whether caches are emptied before each sample. By default they are on a GPU."
+    )
+    restore: bool = _key(True, "Whether each timed launch starts from the original inout arrays.")
+
+    def is_cold(self, target: Target) -> bool:
+        return self.cache == "cold" if self.cache else target.is_gpu
+
+
+class Tolerance(Section):
+    rtol: float = _key(0, "The error allowed in a float, as a share of its right value.", ge=0)
+    atol: float = _key(0, "The error allowed in a float, on top of that.", ge=0)
+
+
+class KernelArgument(Section):
+    name: Identifier = _key(..., "For expressions and the reference.")
+    dtype: Dtype = _key(..., "As numpy names it: int32, float16, ...")
+    value: Formula | None = _key(None, "A scalar's value. By default, the size of the same name.")
+    shape: Several[Formula] | None = _key(None, "An array's dimensions.")
+    file: str | None = _key(None, "A .npy file with the array.")
+    access: Literal["in", "out", "inout", "scratch"] = _key(
+        "in", "`out` and `inout` are checked. `scratch` may be written, and is not."
+    )
+    fill: Fill = _key(None, "A number, or normal, uniform, arange or permutation.")
+    low: Formula | None = _key(None, "The least value of `uniform`; the first of `arange`.")
+    high: Formula | None = _key(None, "The values of `uniform` are below this.")
+    step: Formula = _key(1, "Between the values of `arange` and `permutation`.")
+
+    @property
+    def is_array(self) -> bool:
+        return self.shape is not None or self.file is not None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        filled = (self.fill, self.low, self.high, self.step) != (None, None, None, 1)
+        counted = self.fill in ("arange", "permutation")
+        faults = {
+            f"a scalar cannot be a {self.dtype}": not self.is_array
+            and self.dtype.startswith(("complex", "float8")),
+            "an array has no `value`; `fill` gives every element one": self.is_array
+            and self.value is not None,
+            "only an array has an `access` or a `fill`: give it a `shape`": not self.is_array
+            and (filled or self.access != "in"),
+            "an `out` array starts as garbage; to give it contents, use `inout`": self.access
+            == "out"
+            and (filled or self.file),
+            "has both a `file` and a `fill`": self.file and filled,
+            "`fill` should be a number, or normal, uniform, arange or permutation": not counted
+            and isinstance(self.fill, str)
+            and self.fill not in ("normal", "uniform"),
+            "`step` goes with arange or permutation": self.step != 1 and not counted,
+            "`high` goes with uniform": self.high is not None
+            and self.fill not in (None, "uniform"),
+        }
+        if fault := next((message for message, found in faults.items() if found), None):
+            raise ValueError(fault)
+        return self
+
+
+class Code(Section):
+    source: str = _key(..., "A .c, .cpp, .cu, .hip, .ll or .ptx file, or a dataflow graph.")
+    name: str | None = _key(None, "The kernel's name. IR and PTX with one kernel need none.")
+    language: LanguageName | None = _key(
+        None, "Where neither the file's ending nor its text shows it."
+    )
+    options: Several[str] = _key([], "Compiler options. ${NAME} stands for a parameter or a size.")
+    compiler: str | None = _key(None, "The C compiler's command. By default $CC, or cc.")
+    workgroup_size: Triple = _key([], "Threads along x, y and z, as expressions.")
+    workgroup_count: Triple = _key([], "Workgroups along x, y and z, as expressions.")
+    shared_bytes: Formula = _key(0, "Dynamic shared memory for each workgroup.")
+
+
+class OwnKernel(Code):
+    arguments: Annotated[list[KernelArgument], Field(max_length=64)] | None = _key(
+        None, "In the kernel's order. Without them it is compiled only."
+    )
+    reference: str | None = _key(None, "FILE.py:FUNCTION, which gives the right outputs.")
+    bytes: Formula = _key(0, "The bytes that one launch must move, for the roofline.")
+    flops: Formula = _key(0, "The operations of one launch, for the roofline.")
+
+
+class Baseline(Code):
+    dispatch: str = _key("", "With `input`: part of the name of the dispatch that it computes.")
+    constants: list[Formula] | None = _key(
+        None, "With `input`: its 32-bit arguments after the bindings, if they are not IREE's."
+    )
+
+
+_OF_PROGRAMS = ("function", "inputs", "include", "exclude", "flags", "flag_sets", "parameters")
+
+
+class Sweep(Section):
+    name: FolderName | None = _key(None, "The run goes to runs/NAME. By default, the file's stem.")
+    input: str | None = _key(None, "MLIR, an ONNX model, or a file from `tilefarm extract`.")
+    kernel: OwnKernel | None = _key(None, "Your own kernel, in place of `input`.")
+    recorded: str | None = _key(None, "A measured space to replay, in place of `input`.")
+    baseline: Baseline | None = _key(None, "Another kernel, for the candidates to beat.")
+    history: Several[str] = _key([], "Runs or recorded spaces to learn from. [] turns off ours.")
+    function: str | None = _key(None, "The function to tune, if the program has several.")
+    inputs: dict[Dimension, Input] = _key({}, "The function's arguments, by name or position.")
+    sizes: Several[dict[str, Number]] = _key([], "Values for the sizes' names, and a `weight`.")
+    include: Several[str] = _key([], "The dispatches to tune, by part of their name.")
+    exclude: Several[str] = _key([], "The dispatches to leave, by part of their name.")
+    flags: Several[str] = _key([], "Your own iree-compile flags.")
+    flag_sets: list[Several[str]] = _key([], "Further sets of flags to choose among.")
+    parameters: Scopes = _key(
+        {}, "An .irpa file with the program's weights, or one for each scope."
+    )
+    targets: Several[TargetName] = _key(
+        [], "Such as cpu, cuda:sm_90 or hip:gfx942. By default every GPU found, else cpu."
+    )
+    space: Parameters = _key(
+        {},
+        "Each parameter's values: a list, {from: 1, to: 8, step: 1} or {powers_of_two: [1, 8]}.",
+    )
+    constraints: Several[str] = _key([], "Expressions that each config of `kernel` must satisfy.")
+    metrics: dict[str, str] = _key({}, "Columns to add: expressions of time_us and the sizes.")
+    configs: Several[dict[str, Setting]] = _key([], "What `tilefarm bench` times.")
+    budget: Budget = _key(Budget(), "When to stop.")
+    search: Search = _key(Search(), "How configs are chosen.")
+    timing: Timing = _key(Timing(), "How kernels are timed.")
+    tolerance: Tolerance | None = _key(None, "By default it follows the types and the sizes.")
+
+    @property
+    def kinds(self) -> set[str]:
+        """Of its targets."""
+        return {name.partition(":")[0] for name in self.targets}
+
+    @model_validator(mode="after")
+    def _one_subject(self) -> Self:
+        given = [key for key in ("input", "kernel", "recorded") if getattr(self, key) is not None]
+        if not given:
+            raise ValueError("input: this key is required, unless `kernel` or `recorded` is given")
+        if len(given) > 1:
+            raise ValueError(f"{given[1]}: a sweep has only one of `{'` and `'.join(given)}`")
+        foreign = _OF_PROGRAMS if self.kernel else ("constraints", "metrics") if self.input else ()
+        if key := next((key for key in foreign if getattr(self, key)), None):
+            hint = "; a compiler's options go in `kernel.options`" * (key == "flags")
+            hint += "; tunable parameters go in `space`" * (key == "parameters")
+            raise ValueError(f"{key}: does not apply to a sweep with `{given[0]}`{hint}")
+        return self
+
+
+class _AsTyped(GenerateJsonSchema):
+    schema_dialect = "http://json-schema.org/draft-07/schema#"  # the one that editors know best
+
+    def function_before_schema(self, schema: Any) -> dict[str, Any]:
+        """Where the model converts a value first, one item stands for a list, or else text does."""
+        full = super().function_before_schema(schema)
+        if "anyOf" in full:
+            return full
+        return {"anyOf": [full, full.get("items", {"type": "string"})]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema() -> str:
+    schema = Sweep.model_json_schema(schema_generator=_AsTyped)
+    keys, names = schema["properties"], {"enum": list(targets.NAMES)}
+    keys["targets"]["anyOf"] = [{"type": "array", "items": names}, names]
+    scalar = {"type": ["number", "string", "boolean"]}
+    keys["space"]["additionalProperties"] = {
+        "anyOf": [{"type": "array", "items": scalar, "minItems": 1}, scalar, _RANGE]
+    }
+    return json.dumps({"$schema": _AsTyped.schema_dialect, **schema}, indent=1)

@@ -1,0 +1,151 @@
+"""Holds a card's finals. One kernel must serve every launch of a dispatch, so the finalists are
+checked at launches that were not tuned, and then each size times the finalists of them all."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tilefarm.codegen import generators
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.errors import TilefarmError
+from tilefarm.results.comparison import ONE_MOMENT
+from tilefarm.results.rows import Trial
+from tilefarm.tuner import records
+from tilefarm.tuner.farm.tasks import Job, NoDevice, Task
+from tilefarm.tuner.plan.study import Study
+from tilefarm.tuner.tuning import drift, finals, launch_checks
+from tilefarm.tuner.tuning.study_state import StudyState
+from tilefarm.tuner.tuning.trial_runner import BASELINE_SECONDS, TrialRunner
+from tilefarm.workers import jobs, vendor
+from tilefarm.workers.jobs import Outcome
+
+Note = Callable[[str], None]
+
+
+def _groups(standings: Sequence[StudyState]) -> list[list[StudyState]]:
+    groups = defaultdict(list)
+    for standing in standings:
+        groups[standing.study.group].append(standing)
+    return list(groups.values())
+
+
+def _finalists(
+    group: Sequence[StudyState], later: Callable[[Trial], float]
+) -> dict[StudyState, list[Trial]]:
+    doubt, own = ONE_MOMENT[not group[0].study.target.is_gpu], {}
+    for standing in group:
+        leaders = finals.finalists(trials := standing.past.trials, later)
+        own[standing] = leaders + finals.outsiders(trials, leaders, doubt, 1 / len(group))
+    return own
+
+
+def rechecks(
+    trying: TrialRunner, standings: Sequence[StudyState], note: Note
+) -> Iterator[Task[None]]:
+    later = drift.timed_next(trying.store.events())
+    return (_recheck(trying, group, later, note) for group in _groups(standings))
+
+
+def _recheck(
+    trying: TrialRunner, group: Sequence[StudyState], later: Callable[[Trial], float], note: Note
+) -> Task[None]:
+    """A finalist that is wrong at another launch becomes a failed trial, and gives up its place."""
+    store, study = trying.store, group[0].study
+    passed = next((standing.study for standing in group if standing.baseline), None)
+    while waiting := {
+        finals.binary_of(trial): trial
+        for found in _finalists(group, later).values()
+        for trial in found
+        if launch_checks.unchecked(trial, study.other_launches)
+    }:
+        baseline = trying.baseline(passed) if passed else None
+        failures = yield from launch_checks.failures(
+            {binary: records.kernel(store, trial) for binary, trial in waiting.items()},
+            study.posed(baseline if study.needs_oracle else None),
+            study.other_launches,
+            baseline if baseline and generators.is_iree(baseline.generator) else None,
+            study.card,
+            trying.timeout,
+        )
+        for binary, failure in failures.items():
+            note(f"{study.name}: trial {waiting[binary].trial} is out: {failure.message}")
+        with store.transaction():
+            for standing in group:
+                for trial in standing.past.trials:
+                    binary = finals.binary_of(trial)
+                    if binary in waiting and trial.passed and not trial.baseline:
+                        store.amend(_rechecked(trial, failures.get(binary), study))
+                standing.reread()
+
+
+def _rechecked(trial: Trial, failure: Outcome | None, study: Study) -> Trial:
+    if failure:
+        failed = replace(trial, status=failure.status, message=failure.message)
+        return replace(failed, time_us=None, samples_us=[])
+    noted = {launch_checks.CHECKED: [other.label for other in study.other_launches]}
+    return replace(trial, conditions=trial.conditions | noted)
+
+
+def of_card(
+    trying: TrialRunner, standings: Sequence[StudyState], note: Note
+) -> Iterator[Task[None]]:
+    later = drift.timed_next(trying.store.events())
+    for group in _groups(standings):
+        own = _finalists(group, later)
+        yield from (_hold(trying, standing, own, note) for standing in group)
+
+
+def _hold(
+    trying: TrialRunner, standing: StudyState, own: dict[StudyState, list[Trial]], note: Note
+) -> Task[None]:
+    baseline, study, store = standing.baseline, standing.study, trying.store
+    if not baseline and (study.needs_baseline or not own[standing]):
+        return
+    entrants = [*filter(None, [baseline]), *(trial for found in own.values() for trial in found)]
+    earlier = store.final(study.key)
+    if earlier and set(earlier.samples_us) == {str(trial.trial) for trial in entrants}:
+        return
+    if len(entrants) > 1:
+        against = "the baseline" if baseline else "each other"
+        note(f"{study.title}: timing the finalists against {against}")
+    distinct = {finals.binary_of(trial): trial for trial in entrants}
+    kernels = [records.kernel(store, trial) for trial in distinct.values()]
+    try:
+        outcomes, library = yield from _contest(trying, study, kernels)
+        taken = dict(zip(distinct, outcomes, strict=True))
+        needed = [taken[finals.binary_of(t)] for t in ([baseline] if baseline else own[standing])]
+        if not any(outcome.samples_us for outcome in needed):
+            raise TilefarmError(needed[0].message)
+    except NoDevice:
+        raise
+    except TilefarmError as error:
+        note(f"{study.title}: the finals failed: {error}")
+        return
+    samples = {str(t.trial): list(taken[finals.binary_of(t)].samples_us) for t in entrants}
+    final = finals.decide(baseline, own[standing], samples, outcomes[0].device)
+    if library.samples_us:
+        figures = finals.against_library(final, library.message, library.samples_us)
+        final = replace(final, library=figures)
+    elif library.status != vendor.ABSENT:
+        final = replace(final, library={"failure": library.message})
+    with store.transaction():
+        store.put(replace(final, conditions=outcomes[0].conditions))
+
+
+def _contest(
+    trying: TrialRunner, study: Study, kernels: Sequence[Kernel]
+) -> Task[tuple[list[Outcome], Outcome]]:
+    """The kernels' outcomes, and that of the vendor's BLAS. They do without it if it crashes."""
+    library = Outcome(vendor.ABSENT)
+    if call := study.contest_with_library(kernels, BASELINE_SECONDS):
+        try:
+            job = Job(partial(jobs.observed, call), BASELINE_SECONDS, study.card)
+            *outcomes, library = yield job
+        except NoDevice:
+            raise
+        except TilefarmError as error:
+            library = Outcome("crashed", str(error).strip().splitlines()[-1])
+        else:
+            return outcomes, library
+    return (yield from trying.contest(study, kernels)), library

@@ -1,0 +1,81 @@
+"""A sweep from its file to its finished run, on a farm whose devices come and go."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tilefarm.errors import TilefarmError
+from tilefarm.results.rows import Event
+from tilefarm.results.store import FILE, Store
+from tilefarm.tuner import records
+from tilefarm.tuner.farm.pool import Farm
+from tilefarm.tuner.plan import planner
+from tilefarm.tuner.progress import Progress
+from tilefarm.tuner.search.history import History
+from tilefarm.tuner.sweep.loader import SweepFile
+from tilefarm.tuner.tuning.tuners import SweepTuner
+
+
+def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bool) -> None:
+    farm.patience, history = file.sweep.budget.wait, History(file)
+    with contextlib.ExitStack() as stack:
+
+        def opened() -> Store:
+            return stack.enter_context(Store(folder, write=True))
+
+        # A sweep that turns out to be bad must not leave a folder behind.
+        store = opened() if (folder / FILE).exists() else None
+        planned = _plan(file, store, farm)
+        store, progress = store or opened(), stack.enter_context(Progress(shown))
+        for note in [*records.revision_notes(store), *planned.notes, *farm.refused]:
+            progress.note(note)
+        for dispatch, target, reason in planned.skipped:
+            progress.note(f"{dispatch} on {target} keeps IREE's kernel: {reason}")
+        tuning = SweepTuner(planned, store, farm, progress, trials, history)
+        with watching(farm, store, progress) as cards:
+            tuning.run()
+            # A model of card that joined late gets its studies now, in what time is left.
+            while not tuning.allowance.reason(0) and cards - {d.card for d in planned.devices}:
+                planned, allowance = _plan(file, store, farm), tuning.allowance
+                cards &= {device.card for device in planned.devices}
+                tuning = SweepTuner(planned, store, farm, progress, trials, history)
+                tuning.allowance = allowance
+                tuning.run()
+        given_up = [lane for lane in tuning.lanes if lane.abandoned]
+        for lane in (lane for lane in given_up if lane.card not in cards):
+            progress.note(f"{lane.card} is not in the cluster; its results stay as they are")
+    if lost := [str(lane.abandoned) for lane in given_up if lane.card in cards]:
+        raise TilefarmError(f"{'; '.join(lost)}. The same command goes on from here.")
+
+
+def _plan(file: SweepFile, store: Store | None, farm: Farm) -> planner.Plan:
+    farm.expect(records.devices(store) if store else [])
+    return planner.make(file, farm, records.contests(store) if store else {})
+
+
+@contextlib.contextmanager
+def watching(farm: Farm, store: Store, progress: Progress) -> Iterator[set[str]]:
+    """Store and show what happens to the farm's devices. Gives the cards that it has had."""
+    cards = set[str]()
+
+    def keep(subject: str, kind: str, message: str) -> None:
+        with store.transaction():
+            store.put(Event(time.time(), subject, kind, message))
+            for device in farm.devices if kind == "joined" else ():
+                if device.name == subject:
+                    cards.add(device.card)
+                    records.put_device(store, device)
+
+    def report(subject: str, kind: str, message: str) -> None:
+        keep(subject, kind, message)
+        again = "its worker was lost, and its job is tried again: " * (kind == "lost")
+        progress.note(message if kind == "waiting" else f"{subject}: {again}{message}")
+
+    for device in farm.devices:
+        keep(device.name, "joined", "it was there when the sweep started")
+    before, farm.report = farm.report, report
+    try:
+        yield cards
+    finally:
+        farm.report = before

@@ -1,0 +1,246 @@
+"""Runs a plan's studies within its budget, all cards at once. Each result is stored as it ends.
+
+`SweepTuner` says which studies go on and asks their searches for configs. Each card has a
+`CardTuner`, which turns them into tasks: baselines, then the search, then the finals.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tilefarm.codegen.domain import Config
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.results.rows import Trial
+from tilefarm.results.store import Store
+from tilefarm.tuner import records
+from tilefarm.tuner.farm.pool import Farm
+from tilefarm.tuner.farm.tasks import Future, NoDevice, Task
+from tilefarm.tuner.plan.planner import Plan
+from tilefarm.tuner.progress import Progress
+from tilefarm.tuner.search.ask_tell import Search
+from tilefarm.tuner.search.history import History, of_recorded
+from tilefarm.tuner.search.sampler_names import name_of
+from tilefarm.tuner.search.transfer import Observations
+from tilefarm.tuner.tuning import drift, final_rounds, limits, stopping
+from tilefarm.tuner.tuning.study_state import StudyState
+from tilefarm.tuner.tuning.trial_runner import TrialRunner, binary_of
+from tilefarm.workers.jobs import Outcome
+
+TURN = 8  # A worker keeps only a few studies' inputs, so studies take turns of several trials.
+BEHIND = 24  # With this much room unfilled, the search is not keeping up with the devices.
+AHEAD = 8  # Candidates that are compiled ahead of each device, at the most.
+
+
+class SweepTuner:
+    def __init__(
+        self,
+        plan: Plan,
+        store: Store,
+        farm: Farm,
+        progress: Progress,
+        trials: int | None = None,
+        history: History | None = None,
+    ) -> None:
+        self.store, self.farm, self.progress, self.sweep = store, farm, progress, plan.file.sweep
+        budget = self.sweep.budget
+        self.allowance = stopping.TrialBudget(self.sweep, trials)
+        self.history = history or History(plan.file)
+        self._credited: set[tuple[str, str]] = set()  # cards and drivers, of measured spaces
+        self.timeboxed = budget.time is not None
+        self.trying = TrialRunner(store, budget.timeout)
+        records.put_plan(store, plan)
+        for note in self.history.notes(store):
+            progress.note(note)
+        cards = defaultdict(list)
+        for study in plan.studies:
+            with store.transaction():  # An edit of the space may have put other values first.
+                store.rebase(study.key, study.baseline_config)
+            cards[study.card].append(standing := StudyState(study, store))
+            progress.add(study.key, study.title, self.allowance.limit, (), standing.count)
+        self.lanes = [CardTuner(self, card, standings) for card, standings in cards.items()]
+
+    def run(self) -> None:
+        """A card that loses its last device is given up: see each lane's `abandoned`."""
+        self.farm.run([], self._more)
+        self.trying.builds.prune()
+
+    def _more(self) -> Task[None] | None:
+        return next(filter(None, (lane.more() for lane in self.lanes)), None)
+
+    def _over(self, standing: StudyState) -> str:
+        """Why the study gets no further trial. Empty if it does."""
+        if not standing.baseline and standing.study.needs_baseline:
+            return "its baseline failed"
+        budget, spent = self.sweep.budget, self.allowance.reason(standing.started)
+        watched = not (standing.stopped or spent) and (budget.stall or budget.roofline)
+        if watched and (
+            early := standing.past.gains.reason(budget.stall, budget.roofline, standing.floor_us)
+        ):
+            standing.stopped = early  # A late result does not start it again.
+            self.progress.note(f"{standing.study.title}: {early}")
+        return standing.stopped or spent
+
+    def wants(self, standing: StudyState) -> bool:
+        return not self._over(standing)
+
+    def ask(self, standing: StudyState, hurried: bool) -> Config | None:
+        study = standing.study
+        standing.search = standing.search or self._search(standing)
+        if (config := standing.search.ask(hurried)) is None:
+            standing.stopped = stopping.EXHAUSTED
+            if standing.started == 1:
+                self.progress.note(f"{study.title}: `space` has no other config that fits")
+            return None
+        standing.running += 1
+        return config
+
+    def _search(self, standing: StudyState) -> Search:
+        study, settings = standing.study, self.sweep.search
+        wanted = not self.history.is_off and name_of(settings.sampler) == "default"
+        found, leads = study.measured() if wanted else ([], [])
+        for card, driver in {(each.card, each.driver) for each in found} - self._credited:
+            self._credited.add((card, driver))
+            self.progress.note(f"history: learning from trials measured on {card} ({driver})")
+        shipped = [of_recorded(each) for each in found]
+
+        def sources() -> list[Observations]:
+            return [*shipped, *self.history.sources(self.store, study.key)]
+
+        trials = standing.past.trials
+        return Search(study.space, trials, settings.seed, settings.sampler, sources, leads)
+
+    def tell(self, standing: StudyState, trial: Trial) -> None:
+        assert standing.search
+        standing.search.tell(trial.config, trial.adjusted_us)
+        if not standing.running and self._over(standing):
+            standing.search = None
+
+    def stopped(self, standings: Sequence[StudyState]) -> None:
+        reasons = {standing.study.key: self._over(standing) for standing in standings}
+        with self.store.transaction():
+            self.store.update_fact("stopped", reasons)
+
+
+class CardTuner:
+    def __init__(self, tuning: "SweepTuner", card: str, standings: Sequence[StudyState]) -> None:
+        self.card, self.standings = card, standings
+        self.abandoned: NoDevice | None = None
+        self._tuning, self._store, self._trying = tuning, tuning.store, tuning.trying
+        self._note = tuning.progress.note
+        self._running = 0
+        self._drift: drift.Drift | None = None  # None while no baseline has a time
+        self._turn: StudyState | None = None
+        self._tasks = self._phases()
+
+    def more(self) -> Task[None] | None:
+        """A task that can start now."""
+        if self.abandoned or not (task := next(self._tasks, None)):
+            return None
+        self._running += 1
+        return self._counted(task)
+
+    def _counted(self, task: Task[None]) -> Task[None]:
+        try:
+            yield from task
+        except NoDevice as error:
+            self.abandoned = error
+        self._running -= 1
+
+    def _together(self, tasks: Iterable[Task[None]]) -> Iterator[Task[None] | None]:
+        yield from tasks
+        while self._running:
+            yield None
+
+    def _phases(self) -> Iterator[Task[None] | None]:
+        began, timed = time.time(), self.standings[0].study.timed
+        yield from self._together(self._baseline(s) for s in self.standings if not s.baseline)
+        ready = [(s.study, s.baseline) for s in self.standings if s.baseline]
+        if timed and ready:
+            self._drift = drift.Drift(self._trying, ready, began, self._note)
+        if timed and (ready or not all(s.study.needs_baseline for s in self.standings)):
+            yield from self._together(
+                [limits.measure(self._store, self.card, self.standings, self._note)]
+            )
+        while (task := self._candidate()) or self._running:
+            yield task
+        self._tuning.stopped(self.standings)
+        if not timed:
+            return
+        yield from self._together(self._drift.closing() if self._drift else ())
+        yield from self._together(final_rounds.rechecks(self._trying, self.standings, self._note))
+        yield from final_rounds.of_card(self._trying, self.standings, self._note)
+
+    def _baseline(self, standing: StudyState) -> Task[None]:
+        study = standing.study
+        built = yield from self._trying.build(study, study.baseline_config)
+        kernel = built if isinstance(built, Kernel) else None
+        outcome = (yield from self._trying.check(study, kernel)) if kernel else built
+        assert isinstance(outcome, Outcome)
+        noted = {"binary": binary_of(kernel)} if kernel else {}
+        trial = self._trying.record(study, study.baseline_config, kernel, outcome, noted)
+        self._keep(standing, trial)
+        if not trial.passed and not study.needs_baseline:
+            self._note(f"{study.title}: IREE's kernel failed ({trial.status}); the search goes on")
+
+    def _room(self) -> int:
+        """How many trials may be under way: one on each device, and more at the compilers."""
+        farm = self._tuning.farm
+        devices, compilers = farm.capacity(self.card), farm.capacity(None)
+        if not self.standings[0].study.timed:
+            return max(1, compilers)
+        return max(1, devices + max(devices, min(compilers, AHEAD * devices)))
+
+    def _candidate(self) -> Task[None] | None:
+        unfilled = self._room() - self._running
+        while unfilled > 0 and (standing := self._neediest()):
+            if (config := self._tuning.ask(standing, unfilled >= BEHIND)) is not None:
+                return self._trial(standing, config)
+        return None
+
+    def _neediest(self) -> StudyState | None:
+        tuning, last = self._tuning, self._turn
+        if last and last.started % TURN and not tuning.timeboxed and tuning.wants(last):
+            return last
+        wanting = sorted(filter(tuning.wants, self.standings), key=lambda s: s.started // TURN)
+        # Against the clock, trials go where the most is left to win.
+        ranked = [max(wanting, key=StudyState.worth)] if wanting and tuning.timeboxed else wanting
+        self._turn = next(iter(ranked), None)
+        return self._turn
+
+    def _trial(self, standing: StudyState, config: Config) -> Task[None]:
+        study = standing.study
+        built = yield from self._trying.build(study, config)
+        if isinstance(built, Outcome):
+            trial = self._trying.record(study, config, None, built)
+        else:
+            trial = yield from self._measured(standing, config, built)
+        standing.running -= 1
+        self._keep(standing, trial)
+        self._tuning.tell(standing, trial)
+
+    def _measured(self, standing: StudyState, config: Config, kernel: Kernel) -> Task[Trial]:
+        """Configs that compile to one binary share one measurement."""
+        study, binary = standing.study, binary_of(kernel)
+        while binary in standing.measuring:
+            yield from standing.measuring[binary].wait()
+        if twin := standing.past.binaries.get(binary):
+            message = f"the same binary as trial {twin.trial}. {twin.message}".strip(". ")
+            outcome = Outcome(
+                twin.status, message, twin.samples_us, twin.stopped_early, twin.device
+            )
+            outcome = replace(outcome, counters=twin.resources, conditions=twin.conditions)
+            return self._trying.record(study, config, kernel, outcome, {"same_as": twin.trial})
+        standing.measuring[binary] = Future()
+        try:
+            outcome = yield from self._trying.check(study, kernel, standing.best_us)
+            noted: dict[str, object] = {"binary": binary}
+            if self._drift and outcome.samples_us:
+                noted["drift"] = yield from self._drift.after(outcome)
+            return self._trying.record(study, config, kernel, outcome, noted)
+        finally:
+            standing.measuring.pop(binary).keep(None)
+
+    def _keep(self, standing: StudyState, trial: Trial) -> None:
+        standing.add(trial)
+        self._tuning.progress.update(standing.study.key, standing.past.trials)

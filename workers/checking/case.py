@@ -1,0 +1,228 @@
+"""A test of one dispatch at one size: its memory before a launch, and the check after it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefarm.codegen import dtypes
+from tilefarm.codegen.dispatch import Dispatch, Launch
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.errors import TilefarmError
+from tilefarm.workers.checking import threads
+from tilefarm.workers.checking.inputs import Inputs
+from tilefarm.workers.checking.reference import Expected, Reference
+from tilefarm.workers.checking.rounding import coarsest, disagreement, finite_size
+
+GUARD_BYTES = 4096
+# Repeated, each is a NaN in every float type. Bindings get different ones, or a NaN read past the
+# end of an input could be written past the end of an output unnoticed.
+GUARDS = np.arange(0xFFC1, 0xFFFF, dtype=np.uint16)
+BLOCK_BYTES = 4 << 20  # that one thread compares at a time
+MAX_BYTES = 4 << 30  # of one dispatch's buffers; checking them takes several times as much
+
+
+class WrongResult(Exception):
+    """A kernel ran, and did something other than what the dispatch says."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Region:
+    """The bytes of a binding that one buffer takes."""
+
+    binding: int
+    start: int
+    size: int
+    written: bool
+
+
+def regions(dispatch: Dispatch, launch: Launch) -> list[Region]:
+    return [
+        Region(
+            buffer.binding,
+            launch.value(buffer.offset),
+            launch.value(buffer.length) * dtypes.size_of(buffer.dtype),
+            position in dispatch.written,
+        )
+        for position, buffer in enumerate(dispatch.buffers)
+    ]
+
+
+def footprint(dispatch: Dispatch, launch: Launch) -> int:
+    """The bytes of all buffers. A length that overflowed counts as huge."""
+    return sum(region.size % 2**64 for region in regions(dispatch, launch))
+
+
+class Case:
+    """`images` holds each binding's bytes, from its first buffer to its last, between guards.
+
+    Byte 0 of binding `i` is at position `origins[i]` of its image, which may be outside it.
+    """
+
+    def __init__(
+        self,
+        dispatch: Dispatch,
+        launch: Launch,
+        fill: Callable[[int], np.ndarray],
+        gpu: bool = True,
+        like: "Case | None" = None,
+    ) -> None:
+        """`fill` gives the contents of each buffer that the dispatch reads. See `Reference` for
+        `gpu`. `like` differs only in its offsets, and lends its reference if its inputs are equal.
+        """
+        self.dispatch, self.launch, self.regions = dispatch, launch, regions(dispatch, launch)
+        self.images: list[np.ndarray] = []
+        self.origins: list[int] = []
+        self.restored: list[int] = []  # bindings that are reset before each timed launch
+        for binding in range(dispatch.bindings):
+            mine = [region for region in self.regions if region.binding == binding]
+            start = min((region.start for region in mine), default=0) // 256 * 256
+            end = max((region.start + region.size for region in mine), default=0)
+            size = -(-(end - start) // 64) * 64 + 2 * GUARD_BYTES
+            self.images.append(np.full(size // 2, GUARDS[binding % len(GUARDS)]).view(np.uint8))
+            self.origins.append(GUARD_BYTES - start)
+
+        read = dispatch.read
+        for buffer, data in zip(sorted(read), threads.each(fill, sorted(read)), strict=True):
+            self.view(self.images, buffer)[:] = data
+        buffers = {buffer: self.view(self.images, buffer) for buffer in read}
+        if like and all(same_bits(buffers[i], like.view(like.images, i)).all() for i in read):
+            self.expected: list[Expected] = list(like.expected)
+        else:
+            try:
+                self.expected = Reference(dispatch, launch, buffers, gpu).outputs()
+            except IndexError:
+                raise TilefarmError("no inputs were found that keep its indices in range") from None
+        for part in self.expected:
+            if part.buffer not in read:
+                self._poison(part)
+
+    def arguments(self, bases: Sequence[int], kernel: Kernel) -> list[int]:
+        """What the kernel receives, given each binding's address: the bits of each, as a word."""
+        return [*bases, *kernel.words(self.launch)]
+
+    def expect(self, after: Sequence[np.ndarray]) -> None:
+        """Take the outputs in `after` for the right ones, where there is no reference."""
+        narrowest = coarsest(buffer.dtype for buffer in self.dispatch.buffers)
+        for buffer in sorted(self.dispatch.written):
+            value, error = self.view(after, buffer), np.zeros(())
+            if dtypes.is_float(self.dispatch.buffers[buffer].dtype):
+                value = value.astype(float)
+                error = disagreement(value, narrowest)
+            whole = np.broadcast_to(error, value.shape)
+            self.expected.append(Expected(buffer, np.arange(len(value)), value, whole))
+
+    def view(self, images: Sequence[np.ndarray], buffer: int) -> np.ndarray:
+        region = self.regions[buffer]
+        data = images[region.binding][self.origins[region.binding] + region.start :][: region.size]
+        return data.view(dtypes.NUMPY[self.dispatch.buffers[buffer].dtype])
+
+    def _poison(self, part: Expected) -> None:
+        """Give each output element a value that is wrong for it."""
+        output = self.view(self.images, part.buffer)
+        if part.value.dtype.kind == "f":
+            output[part.index[np.isnan(part.value)]] = 1234.0  # The rest are NaN already.
+        else:
+            output[part.place] = ~part.value
+
+    def changed(self, after: Sequence[np.ndarray], part: Expected) -> np.ndarray:
+        """Which of the part's elements differ from what they were before the launch."""
+        new, old = (self.view(images, part.buffer)[part.place] for images in (after, self.images))
+        return ~same_bits(new, old)
+
+    def stray_byte(self, after: Sequence[np.ndarray], binding: int) -> int | None:
+        """The first byte of a binding that is not what it was before the launch."""
+        new, old = after[binding], self.images[binding]
+        blocks = [slice(at, at + BLOCK_BYTES) for at in range(0, len(old), BLOCK_BYTES)]
+
+        def unchanged(block: slice) -> bool:
+            return np.array_equal(new[block].view(np.uint64), old[block].view(np.uint64))
+
+        if all(threads.each(unchanged, blocks)):
+            return None
+        return int(np.argmax(new != old)) - self.origins[binding]
+
+    def check(
+        self,
+        after: Sequence[np.ndarray],
+        tolerance: Tolerance | None = None,
+        whole: bool = True,
+        slack: float = 1,
+    ) -> None:
+        """Raise WrongResult unless `after` is right. This overwrites the outputs in `after`.
+
+        Unless `whole`, only some workgroups ran, and outputs that are unchanged are passed over.
+        `slack` multiplies the error that a float may have.
+        """
+
+        def wrong_in(part: Expected) -> np.ndarray | None:
+            wrong = ~agrees(self.view(after, part.buffer)[part.place], part, tolerance, slack)
+            if wrong.any() and not whole:
+                wrong &= self.changed(after, part)
+            return wrong if wrong.any() else None
+
+        def restore(part: Expected) -> None:
+            before = self.view(self.images, part.buffer)
+            self.view(after, part.buffer)[part.place] = before[part.place]
+
+        found = zip(self.expected, threads.each(wrong_in, self.expected), strict=True)
+        if faults := [(part, wrong) for part, wrong in found if wrong is not None]:
+            raise WrongResult(self._describe(after, faults))
+        threads.each(restore, self.expected)
+        for binding in range(len(after)):
+            if (byte := self.stray_byte(after, binding)) is not None:
+                raise WrongResult(f"wrote outside its output, at byte {byte} of binding {binding}")
+
+    def _describe(
+        self, after: Sequence[np.ndarray], faults: Sequence[tuple[Expected, np.ndarray]]
+    ) -> str:
+        """Of the first buffer that has wrong elements: how many, and the first."""
+        part, wrong = faults[0]
+        first, binding = int(np.argmax(wrong)), self.regions[part.buffer].binding
+        got = self.view(after, part.buffer)[part.index[first]]
+        state = f"is {got}" if self.changed(after, part)[first] else "was never written"
+        count = sum(int(marks.sum()) for each, marks in faults if each.buffer == part.buffer)
+        total = sum(len(each.index) for each in self.expected if each.buffer == part.buffer)
+        return (
+            f"{count} of {total} elements are wrong: element {part.index[first]} "
+            f"of binding {binding} {state}, and should be {part.value[first]:.7g}"
+        )
+
+
+def same_bits(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    return np.asarray(new.view(f"u{new.itemsize}") == old.view(f"u{old.itemsize}"))
+
+
+def agrees(
+    got: np.ndarray, part: Expected, tolerance: Tolerance | None, slack: float
+) -> np.ndarray:
+    if part.value.dtype.kind != "f":
+        if not part.error.any():
+            return np.asarray(got == part.value)
+        gap = np.abs(got.astype(float) - part.value)
+        return np.asarray((got == part.value) | ((part.error > 0) & (gap <= part.error)))
+    got, allowed = got.astype(float), part.error
+    with np.errstate(invalid="ignore"):
+        if tolerance:
+            allowed = tolerance.atol + tolerance.rtol * finite_size(part.value)
+        close = np.abs(got - part.value) <= (allowed if slack == 1 else slack * allowed)
+    if close.all():
+        return np.asarray(close)
+    same = (got == part.value) | (np.isnan(got) & np.isnan(part.value))
+    return np.asarray(close | same | np.isinf(allowed))
+
+
+@functools.lru_cache(maxsize=4)
+def cases(dispatch: Dispatch, launch: Launch, gpu: bool = True) -> list[Case]:
+    """Ordinary inputs and then, if any are floats, inputs with NaN and infinity among them."""
+    floats = any(dtypes.is_float(load.dtype) for load in dispatch.loads)
+    inputs = Inputs(dispatch, launch)
+    fills = (functools.partial(inputs.generate, special=special) for special in (False, True))
+    return [Case(dispatch, launch, fill, gpu) for fill in list(fills)[: 1 + floats]]

@@ -1,0 +1,162 @@
+"""The contract of a device: something that runs kernels, and says how long they took."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import numpy as np
+
+from tilefarm.codegen import codec
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
+from tilefarm.registry import Registry
+from tilefarm.workers.checking.case import Case
+from tilefarm.workers.child import JobFailed
+
+KINDS = ("cpu", "cuda", "hip")
+
+ALIGNMENT = 256
+
+
+class DeviceError(JobFailed):
+    """The driver reported an error. It may be sticky, so the process is not used again."""
+
+
+class LaunchRefused(Exception):
+    """The device cannot launch this kernel, for want of registers, say. No harm is done."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    target: Target
+    card: str  # the model: equal cards share their studies
+    host: str
+    ordinal: int  # among the devices that the probe saw
+    identity: str  # the same for this piece of hardware in every process of its host
+    driver: str = field(default="", compare=False)  # its version
+    plugin: str = field(default="", metadata=codec.SPARSE)  # its backend, unless that is ours
+
+    @property
+    def name(self) -> str:
+        return f"{self.host}/{self.identity}"
+
+    def ordinal_among(self, visible: "list[DeviceInfo]") -> int:
+        """A scheduler may number the devices anew for each process."""
+        for device in visible:
+            if device.identity == self.identity:
+                return device.ordinal
+        raise DeviceError(f"{self.name} is not visible to its worker")
+
+
+class Bindings(ABC):
+    """A case's memory on a device."""
+
+    case: Case
+
+    @abstractmethod
+    def fill(self, binding: int) -> None:
+        """Give it the case's image."""
+
+    @abstractmethod
+    def read(self) -> list[np.ndarray]:
+        """A copy of each binding, laid out as its image is."""
+
+    def reset(self, bindings: Sequence[int] | None = None) -> None:
+        for binding in range(len(self.case.images)) if bindings is None else bindings:
+            self.fill(binding)
+
+
+class Loaded(ABC):
+    """A kernel on a device, bound to the memory of one case."""
+
+    memory: Bindings
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Launch once and wait. A kernel must have run before it is timed."""
+
+    def run(self) -> list[np.ndarray]:
+        """Reset the memory to the case's images, launch once, and return a copy of the memory."""
+        self.memory.reset()
+        self.warm_up()
+        return self.memory.read()
+
+    @abstractmethod
+    def time(self, launches: int, cold: bool) -> float:
+        """Microseconds per launch, launch cost aside. If `cold`, the caches are emptied first."""
+
+
+class Device(ABC):
+    """An open device. It lives in a child process of its own, which a kernel may bring down."""
+
+    most_launches: int  # in one timed batch
+
+    @property
+    def caveat(self) -> str:
+        """What is amiss with this device's times, if anything."""
+        return ""
+
+    @abstractmethod
+    def load(self, kernel: Kernel, case: Case) -> Loaded:
+        """Kernels that are loaded for the same case share its memory."""
+
+    def check_health(self) -> None:  # noqa: B027
+        """Raise DeviceError unless the device still works."""
+
+
+class Backend(ABC):
+    """Finds and opens the devices of one family, such as the cards of one vendor's driver.
+
+    It is only ever called in a child process.
+    """
+
+    kind: str  # of the targets whose kernels its devices run: one of KINDS
+
+    @abstractmethod
+    def probe(self) -> list[DeviceInfo]:
+        """This machine's devices. If there is none, it may raise an error that says why."""
+
+    @abstractmethod
+    def connect(self, info: DeviceInfo) -> Device:
+        """Open a device that `probe` has found, perhaps in another process."""
+
+    def conditions(self, info: DeviceInfo) -> dict[str, float | str]:
+        """Those of `clock_mhz`, `memory_mhz` and `throttled` that it can read now."""
+        return {}
+
+
+class _Builtin(Backend):
+    """One of our backends. Its module loads a driver, so it is imported on first use."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def probe(self) -> list[DeviceInfo]:
+        return list(module_for(self.kind).probe())
+
+    def connect(self, info: DeviceInfo) -> Device:
+        device: Device = module_for(self.kind).connect(info)
+        return device
+
+    def conditions(self, info: DeviceInfo) -> dict[str, float | str]:
+        return dict(module_for(self.kind).conditions(info))
+
+
+BACKENDS = Registry[Backend]("tilefarm.devices", Backend, {kind: _Builtin(kind) for kind in KINDS})
+
+
+def backend_of(info: DeviceInfo) -> Backend:
+    """Raises PluginError if this machine lacks it."""
+    return BACKENDS.require(info.plugin or info.target.kind)
+
+
+def module_for(kind: str) -> ModuleType:
+    return importlib.import_module(f"tilefarm.workers.devices.{kind}")
+
+
+def aligned(size: int) -> np.ndarray:
+    """`size` zero bytes."""
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:size]

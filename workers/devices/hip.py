@@ -1,0 +1,120 @@
+"""AMD devices, through hip-python."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from hip import hip
+
+from tilefarm.codegen.kernel import Kernel
+from tilefarm.codegen.targets import Target
+from tilefarm.workers.devices.base import Device, DeviceInfo
+from tilefarm.workers.devices.driver import Driver, Handle, unwrap
+from tilefarm.workers.devices.gpu import Gpu
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+DISABLE_SYSTEM_FENCE = 0x20000000  # hipEventDisableSystemFence, which the bindings lack
+_OVER_BOUNDS = 719  # hipErrorLaunchFailure: a launch's answer to more threads than a kernel allows
+
+
+def _target(properties: Handle) -> Target:
+    return Target("hip", properties.gcnArchName.partition(":")[0])  # as in gfx942:sramecc+:xnack-
+
+
+def _card(properties: Handle, bus: str) -> str:
+    """A partition has the name of its whole card, and must not share that card's studies."""
+    name = str(properties.name or _target(properties).chip)
+    # Partitions differ in the function number of their address, and the card has number 0.
+    path = PCI_DEVICES / f"{bus.lower().rpartition('.')[0]}.0" / "current_compute_partition"
+    with contextlib.suppress(OSError):  # Only a card that can be partitioned has the file.
+        if (mode := path.read_text().strip()) not in ("SPX", "UNKNOWN"):
+            return f"{name} ({mode}, {properties.multiProcessorCount} CUs)"
+    return name
+
+
+def probe() -> list[DeviceInfo]:
+    unwrap(hip.hipInit, 0)
+    found, version = list[DeviceInfo](), unwrap(hip.hipDriverGetVersion)
+    driver = f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
+    for ordinal in range(unwrap(hip.hipGetDeviceCount)):
+        properties = unwrap(hip.hipGetDeviceProperties, ordinal)
+        bus = str(unwrap(hip.hipDeviceGetPCIBusId, 64, ordinal))
+        # Some releases give all the partitions of a card one address.
+        earlier = sum(1 for each in found if each.identity.startswith(f"pci-{bus}"))
+        identity = f"pci-{bus}#{earlier}" if earlier else f"pci-{bus}"
+        target, card = _target(properties), _card(properties, bus)
+        found.append(DeviceInfo(target, card, socket.gethostname(), ordinal, identity, driver))
+    return found
+
+
+def conditions(info: DeviceInfo) -> dict[str, float | str]:
+    """From the amdgpu driver's sensors, which do not give the reasons for throttling."""
+    sensors = PCI_DEVICES / info.identity.removeprefix("pci-").partition("#")[0].lower() / "hwmon"
+    found: dict[str, float | str] = {}
+    for name, file in (("clock_mhz", "freq1_input"), ("memory_mhz", "freq2_input")):
+        with contextlib.suppress(OSError, ValueError):
+            for path in sensors.glob(f"*/{file}"):
+                found[name] = int(path.read_text()) / 1e6
+    return found
+
+
+class Hip(Driver):
+    def __init__(self, ordinal: int) -> None:
+        unwrap(hip.hipSetDevice, ordinal)
+        self.target = _target(unwrap(hip.hipGetDeviceProperties, ordinal))
+        self.stream = unwrap(hip.hipStreamCreate)
+
+    def allocate(self, size: int) -> int:
+        return int(unwrap(hip.hipMalloc, size))
+
+    def free(self, address: int) -> None:
+        hip.hipFree(address)
+
+    def upload(self, address: int, data: np.ndarray) -> None:
+        unwrap(hip.hipMemcpyHtoD, address, data.ctypes.data, data.nbytes)
+
+    def download(self, data: np.ndarray, address: int) -> None:
+        unwrap(hip.hipMemcpyDtoH, data.ctypes.data, address, data.nbytes)
+
+    def clear(self, address: int, size: int) -> None:
+        unwrap(hip.hipMemsetD8Async, address, 0, size, self.stream)
+
+    def load(self, kernel: Kernel) -> tuple[Handle, Handle]:
+        module = unwrap(hip.hipModuleLoadData, kernel.loadable)
+        return module, unwrap(hip.hipModuleGetFunction, module, kernel.symbol.encode())
+
+    def unload(self, module: Handle) -> None:
+        hip.hipModuleUnload(module)
+
+    def launch(self, function: Handle, shape: Sequence[int], shared: int, arguments: int) -> None:
+        call = (function, *shape, shared, self.stream, arguments, None)
+        unwrap(hip.hipModuleLaunchKernel, *call, refusals=[_OVER_BOUNDS])
+
+    def event(self) -> Handle:
+        # With the fence, each record flushes the caches, within the span that is timed.
+        return unwrap(hip.hipEventCreateWithFlags, DISABLE_SYSTEM_FENCE)
+
+    def record(self, event: Handle) -> None:
+        unwrap(hip.hipEventRecord, event, self.stream)
+
+    def elapsed_ms(self, start: Handle, stop: Handle) -> float:
+        return float(unwrap(hip.hipEventElapsedTime, start, stop))
+
+    def synchronize(self) -> None:
+        unwrap(hip.hipStreamSynchronize, self.stream)
+
+    def mapped_word(self) -> tuple[int, int]:
+        # Without the coherent flag, the device may keep reading the word from its cache.
+        flags = hip.hipHostMallocMapped | hip.hipHostMallocCoherent
+        host = int(unwrap(hip.hipHostMalloc, 8, flags))
+        return host, int(unwrap(hip.hipHostGetDevicePointer, host, 0))
+
+    def wait_for(self, address: int, value: int) -> None:
+        equal, every_bit = hip.hipStreamWaitValueEq, 0xFFFFFFFF
+        unwrap(hip.hipStreamWaitValue32, self.stream, address, value, equal, every_bit)
+
+
+def connect(info: DeviceInfo) -> Device:
+    return Gpu(Hip(info.ordinal_among(probe())))

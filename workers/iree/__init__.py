@@ -1,0 +1,1 @@
+"""Runs, profiles and compares whole programs in IREE's runtime."""

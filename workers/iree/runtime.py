@@ -1,0 +1,162 @@
+"""A compiled program in IREE's runtime, with its inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilefarm.codegen import dtypes
+from tilefarm.errors import TilefarmError
+from tilefarm.workers import child
+from tilefarm.workers.devices.base import DeviceError, DeviceInfo, module_for
+from tilefarm.workers.iree import interposer
+from tilefarm.workers.timing import clock
+
+Input = np.ndarray | int | float
+
+INPUT_SCALE = 0.1
+RUN_SECONDS = 3600  # for a job that loads and runs programs
+GPU_CALL_SECONDS = 120  # IREE's HIP runtime waits for ever once a kernel has faulted.
+_GPU_DRIVERS = ("cuda", "hip")
+_ELEMENT_TYPES = {
+    "i1": "BOOL_8",
+    "i8": "INT_8",
+    "i16": "INT_16",
+    "i32": "INT_32",
+    "i64": "INT_64",
+    "f16": "FLOAT_16",
+    "bf16": "BFLOAT_16",
+    "f32": "FLOAT_32",
+}
+
+
+@dataclass(frozen=True)
+class Generated:
+    """An input tensor that the user gave no file for."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def make(self, seed: int) -> np.ndarray:
+        if self.dtype not in dtypes.NUMPY:
+            raise TilefarmError(f"cannot generate an input of type {self.dtype}")
+        rng = np.random.default_rng(seed)
+        data: np.ndarray
+        if dtypes.is_float(self.dtype):
+            data = rng.standard_normal(self.shape, np.float32) * INPUT_SCALE
+        else:
+            data = rng.integers(0, 2, self.shape)  # in range as an index into almost anything
+        return np.asarray(data).astype(dtypes.NUMPY[self.dtype])
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One call of a program."""
+
+    function: str
+    inputs: Sequence[Input | Generated]
+    parameters: Mapping[str, bytes] = field(default_factory=dict)  # `.irpa` files, by scope
+
+    @cached_property
+    def values(self) -> list[Input]:
+        return [x.make(i) if isinstance(x, Generated) else x for i, x in enumerate(self.inputs)]
+
+
+class Module:
+    """One function of a `.vmfb`, with its inputs on the device."""
+
+    def __init__(self, vmfb: bytes, call: Invocation, uri: str) -> None:
+        import iree.runtime as runtime
+
+        self._driver = uri.partition(":")[0]
+        if self._driver in _GPU_DRIVERS:
+            interposer.of(self._driver)
+        self._runtime, self._device = runtime, runtime.get_device(uri)
+        instance = runtime.VmInstance()
+        module = runtime.VmModule.copy_buffer(instance, vmfb)
+        hal = runtime.create_hal_module(instance, self._device)
+        providers = [self._provider(scope, data) for scope, data in call.parameters.items()]
+        weights = [runtime.create_io_parameters_module(instance, *providers)] if providers else []
+        self._context = runtime.VmContext(instance, [hal, *weights, module])
+        self._function = module.lookup_function(call.function)
+        self._types = {
+            int(getattr(runtime.HalElementType, name)): dtypes.NUMPY[dtype]
+            for dtype, name in _ELEMENT_TYPES.items()
+        }
+        self._arguments = runtime.VmVariantList(len(call.values))
+        for value in call.values:
+            if isinstance(value, np.ndarray):
+                self._arguments.push_ref(self._upload(value))
+            else:
+                getattr(self._arguments, f"push_{type(value).__name__}")(value)
+
+    def _provider(self, scope: str, data: bytes) -> Any:
+        index = self._runtime.ParameterIndex()
+        index.load_from_file_handle(self._runtime.FileHandle.wrap_memory(data), "irpa")
+        return index.create_provider(scope)
+
+    def _upload(self, array: np.ndarray) -> Any:
+        element = next(code for code, kind in self._types.items() if kind == array.dtype)
+        return self._device.allocator.allocate_buffer_copy(
+            memory_type=self._runtime.MemoryType.DEVICE_LOCAL,
+            allowed_usage=self._runtime.BufferUsage.DEFAULT,
+            device=self._device,
+            buffer=array.view(f"u{array.itemsize}"),
+            element_type=element,
+        )
+
+    def _invoke(self) -> Any:
+        results = self._runtime.VmVariantList(1)
+        try:
+            self._context.invoke(self._function, self._arguments, results)
+        except RuntimeError as error:
+            if self._driver not in _GPU_DRIVERS:
+                raise
+            # IREE's message names only the operation that was waiting for a faulty kernel.
+            said = interposer.of(self._driver).fault() or str(error).splitlines()[0]
+            raise DeviceError(f"the program failed under {self._driver}: {said}") from None
+        return results
+
+    def warm_up(self) -> None:
+        """A job's first call, which on a GPU has a deadline of its own, and loads the kernels."""
+        if self._driver in _GPU_DRIVERS:
+            child.allow(GPU_CALL_SECONDS)
+            self._invoke()
+            child.allow(RUN_SECONDS)
+
+    def outputs(self) -> list[np.ndarray]:
+        results, arrays = self._invoke(), []
+        for i in range(len(results)):
+            value = results.get_variant(i)
+            if isinstance(value, self._runtime.VmRef):
+                value = self._download(value.deref(self._runtime.HalBufferView))
+            arrays.append(np.array(value))
+        return arrays
+
+    def _download(self, view: Any) -> np.ndarray:
+        # IREE's arrays lack bf16, so the bits travel as integers.
+        kind = self._types.get(int(view.element_type))
+        if kind is not None and kind == dtypes.NUMPY["bf16"]:
+            bits = int(self._runtime.HalElementType.INT_16)
+            return self._download(
+                self._runtime.HalBufferView(view.get_buffer(), view.shape, bits)
+            ).view(kind)
+        return np.array(self._runtime.DeviceArray(self._device, view).to_host())
+
+    def time(self, calls: int) -> float:
+        return clock.wall_us(self._invoke, calls)
+
+
+def uris(info: DeviceInfo) -> list[str]:
+    """IREE's names for the device. A CPU has two: one thread, and all of them."""
+    if info.plugin:
+        raise DeviceError(f"IREE cannot run programs on {info.name}, a plug-in's device")
+    kind = info.target.kind
+    if kind == "cpu":
+        return ["local-sync", "local-task"]
+    ordinal = info.ordinal_among(module_for(kind).probe())
+    if kind == "cuda":  # IREE would not wait for its turn on a card in exclusive mode.
+        module_for(kind).claim(ordinal)
+    return [f"{kind}://{ordinal}"]

@@ -1,0 +1,1 @@
+"""Clocks, and the statistics of timings. Nothing here knows a device."""
