@@ -51,6 +51,7 @@ def _reference() -> tuple[object, Callable[[], None]]:
 
 
 def _pace_us() -> float:
+    """How long this core takes over a fixed piece of work just now."""
     reference, taken = _reference()[1], []
     for _ in range(3):
         start = time.perf_counter_ns()
@@ -62,7 +63,9 @@ def _pace_us() -> float:
 def block(
     measure: Callable[..., Outcome], wait: float, seconds: float, info: DeviceInfo
 ) -> Outcome:
-    """`wait` seconds pass first.
+    """Run `measure` as one block of a benchmark.
+
+    `wait` seconds pass first.
 
     On a CPU, the conditions have `paces_us`: for each sample, from just before and after.
     """

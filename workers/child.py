@@ -92,7 +92,10 @@ def give_way_when(wanted: Callable[[], bool]) -> None:
 
 
 class Child:
-    """Starts with its first job."""
+    """A process that runs one job at a time, under a deadline.
+
+    It starts with its first job. After a crash or a timeout, the next job gets a new one.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -130,7 +133,7 @@ class Child:
 
     def close(self) -> None:
         if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError):  # It has ended already.
                 os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it started
             with contextlib.suppress(subprocess.TimeoutExpired):  # The health check will tell.
                 self._process.wait(EXIT_SECONDS)
@@ -162,6 +165,7 @@ class Child:
         theirs.close()
 
     def _receive(self, seconds: float) -> tuple[str, Any]:
+        """The child's next message. Raises JobTimeout, or EOFError if the child has ended."""
         until = time.monotonic() + seconds
         while not self._pipe.poll(min(GLANCE_SECONDS, until - time.monotonic())):
             if self._ended():
@@ -171,11 +175,13 @@ class Child:
         return self._pipe.recv()
 
     def _ended(self) -> "os.waitid_result | None":
+        """How the child ended or was stopped, if it has. It is not reaped."""
         assert self._process is not None
         states = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
         return os.waitid(os.P_PID, self._process.pid, states)
 
     def _obituary(self) -> Exception:
+        """The error to raise for a child that hung up: how it ended, and what it last printed."""
         until = time.monotonic() + EXIT_SECONDS
         while not (ended := self._ended()) and time.monotonic() < until:
             time.sleep(0.005)
@@ -197,19 +203,21 @@ class Child:
 
 @functools.lru_cache(maxsize=payloads.KEPT)
 def _fetch(digest: str) -> bytes:
+    """In the child: ask the parent for large data that a job names by its hash."""
     assert _parent
     _parent.send(("fetch", digest))
     return _parent.recv_bytes()
 
 
 def serve(descriptor: int) -> None:
+    """The child's main loop: answer jobs from this socket until the parent closes it."""
     global _parent
     # A parent that is killed outright must not leave this process holding a device.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.set_inheritable(descriptor, False)
     _parent = Connection(descriptor)
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError):  # The parent has no more jobs.
         while True:
             job, seconds = _parent.recv()
             with _busy:
@@ -217,6 +225,7 @@ def serve(descriptor: int) -> None:
 
 
 def _answer(job: bytes, seconds: float) -> tuple[str, object]:
+    """Run one job. The answer is `done`, `last` or `raised`, with the result or the error."""
     try:
         call = payloads.unpack(job, _fetch)  # The first job's imports are not on its clock.
         allow(seconds)

@@ -60,6 +60,7 @@ def on(name: str, job: Callable[..., Figures], info: DeviceInfo) -> Figures:
 
 
 def health(info: DeviceInfo) -> Figures:
+    """Run the device's health check, and return its clocks."""
     jobs.connect(info).check_health()
     return dict(backend_of(info).conditions(info))
 
@@ -98,6 +99,7 @@ def try_kernel(kernel: Kernel, dispatch: Dispatch, info: DeviceInfo) -> Figures:
 
 
 def _emulated(kernel: Kernel, case: Case) -> list[np.ndarray]:
+    """The memory after the emulator has run every workgroup, and that has been checked."""
     try:
         emulation = Emulation(Emulator.of(kernel), kernel, case)
         emulation.run(range(emulation.groups))
@@ -108,7 +110,10 @@ def _emulated(kernel: Kernel, case: Case) -> list[np.ndarray]:
 
 
 def against_emulator(kernel: Kernel, dispatch: Dispatch, info: DeviceInfo) -> Figures:
-    """Both must be within the tolerance. Counts the outputs that are equal in every bit."""
+    """Run a kernel on the card and in the emulator.
+
+    Both must be within the tolerance. Counts the outputs that are equal in every bit.
+    """
     case = cases(dispatch, Launch())[0]
     real = jobs.connect(info).load(kernel, case).run()
     case.check([block.copy() for block in real])

@@ -54,6 +54,8 @@ AnyProblem = Problem | KernelProblem
 
 @dataclass(frozen=True)
 class Outcome:
+    """What came of checking and timing one kernel. A failure is a `status`, and no exception."""
+
     status: str
     message: str = ""
     samples_us: Sequence[float] = ()
@@ -80,6 +82,7 @@ def probe(kinds: Sequence[str] = KINDS) -> tuple[list[DeviceInfo], dict[str, str
 
 @functools.cache
 def connect(info: DeviceInfo) -> Device:
+    """The device, which this process opens once and then keeps."""
     return backend_of(info).connect(info)
 
 
@@ -104,7 +107,7 @@ def slack_for(kernel: Kernel, problem: AnyProblem) -> float:
 
 
 def _load(device: Device, kernel: Kernel, case: Case, seconds: float) -> Loaded:
-    """A driver compiles PTX as it loads it, which is not on the kernel's clock."""
+    """Load a kernel. A driver compiles PTX as it does so, which is not on the kernel's clock."""
     child.allow(max(seconds, LOAD_SECONDS))
     loaded = device.load(kernel, case)
     child.allow(seconds)
@@ -121,7 +124,7 @@ def _check_special(device: Device, kernel: Kernel, problem: AnyProblem, seconds:
 def _checked_timer(
     device: Device, kernel: Kernel, problem: AnyProblem, seconds: float
 ) -> sampling.Timer:
-    """Check the ordinary inputs, which stay for the timing."""
+    """Check a kernel on the ordinary inputs, and return a timer that runs it on those."""
     (case, *_), slack = _prepared(kernel, problem, seconds)
     if problem.oracle and not case.expected:
         case.expect(_load(device, problem.oracle, case, seconds).run())
@@ -136,6 +139,7 @@ def _checked_timer(
 
 
 def _batch(device: Device, problem: AnyProblem) -> int:
+    """The most launches in one sample. That is one if something must be reset between them."""
     restores = isinstance(problem, KernelProblem) and problem.restores
     return 1 if problem.cold or restores else device.most_launches
 
@@ -193,6 +197,7 @@ def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[
 
 
 def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
+    """Check a GPU kernel with no GPU. One that passes, or cannot be checked, is `untimed`."""
     if not kernel.llvm or (isinstance(problem, KernelProblem) and problem.arguments is None):
         return Outcome("untimed", "compiled only, and not checked: there is no device")
     (found, slack), caveat = _prepared(kernel, problem, seconds), ""
@@ -246,6 +251,7 @@ def measure_interleaved(
 
 
 def health_check(info: DeviceInfo) -> None:
+    """Raise DeviceError unless the device still works."""
     connect(info).check_health()
 
 

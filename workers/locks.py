@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 @contextlib.contextmanager
 def _held(name: str, mode: int) -> Iterator[None]:
+    """Hold the machine's lock of this name, in one of the modes of `flock`."""
     path = Path(tempfile.gettempdir(), f"tilefarm-{quote(name, safe='')}.lock")
     # Linux refuses O_CREAT on another user's file in /tmp, even if it exists.
     with contextlib.suppress(FileExistsError):
@@ -39,6 +40,7 @@ def asking_for(identity: str) -> contextlib.AbstractContextManager[None]:
 
 
 def is_asked_for(identity: str) -> bool:
+    """Whether another process is inside `asking_for` this device."""
     try:
         with _held(f"{identity}-wanted", fcntl.LOCK_EX | fcntl.LOCK_NB):
             return False

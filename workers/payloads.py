@@ -15,6 +15,8 @@ Parcel = tuple[bytes, Large]
 
 
 class Packer:
+    """Pickles jobs. Each piece of large data goes to `share` once, which says how to fetch it."""
+
     def __init__(self, share: Callable[[bytes], Callable[[], bytes]]) -> None:
         @functools.lru_cache(maxsize=KEPT)
         def shared(data: bytes) -> tuple[str, Callable[[], bytes]]:
@@ -31,6 +33,8 @@ class Packer:
 
 
 class _Pickler(pickle.Pickler):
+    """Writes a hash in place of each large `bytes`, and lists those in `large`."""
+
     shared: Callable[[bytes], tuple[str, Callable[[], bytes]]]
     large: Large
 
@@ -42,6 +46,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Calls `fetch` for each hash that stands for large data."""
+
     fetch: Callable[[str], bytes]
 
     def persistent_load(self, digest: str) -> bytes:
@@ -49,6 +55,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpack(job: bytes, fetch: Callable[[str], bytes]) -> Any:
+    """The job that `Packer.pack` pickled. `fetch` gives the data of each hash in it."""
     reader = _Unpickler(io.BytesIO(job))
     reader.fetch = fetch
     return reader.load()

@@ -26,7 +26,9 @@ def _case(dispatch: Dispatch, launch: Launch, like: Launch | None, gpu: bool) ->
 def check(
     kernel: Kernel, problem: Problem, like: Launch | None, seconds: float, info: DeviceInfo
 ) -> Outcome:
-    """`like` is a launch that differs only in its offsets, and whose reference is at hand.
+    """Check a kernel on a device, at the problem's launch.
+
+    `like` is a launch that differs only in its offsets, and whose reference is at hand.
 
     The status is `untimed` if the launch has no reference, which says nothing about the kernel.
     """

@@ -32,6 +32,7 @@ def versions() -> dict[str, str]:
     found = {"tilefarm": f"{tilefarm.__version__}+{code()}", KERNELS: str(REVISION)}
     found |= registry.packages()
     for name in PACKAGES:
+        # `lacking` names a missing package, wherever that matters.
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

@@ -57,6 +57,7 @@ def contest(
 
 @functools.cache
 def _workspace(gpu: Gpu) -> int:
+    """The library's scratch memory, which is allocated once for each device."""
     return gpu.driver.allocate(blas_lt.WORKSPACE_BYTES)
 
 

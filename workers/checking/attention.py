@@ -68,7 +68,10 @@ def _contracted(part: Evaluator, x: Array, y: Array, loop: Expr) -> Array:
 
 
 def _logit(part: Evaluator, shape: attention.Attention, holder: type) -> Bounded:
-    """All of a row's logits get one bound, from the largest of them and the size of their terms."""
+    """The scaled products of queries and keys, with their error.
+
+    All of a row's logits get one bound, from the largest of them and the size of their terms.
+    """
     query = part.spread((part(shape.query).value * part(shape.scale).value).astype(holder), shape.d)
     key = part.spread(part(shape.key).value.astype(holder), shape.d)
     value, depth = _contracted(part, query, key, shape.d), max(1, len(part.steps[shape.d]))
@@ -106,7 +109,8 @@ def _attended(part: Evaluator, shape: attention.Attention) -> tuple[Array, Array
     # The sums in f32, and weights too small for f16, which MI200 takes for zero.
     floor = roundoff("f32") * (16 + math.sqrt(keys))
     if shape.value.dtype == "f16":
-        floor += np.sum(weights * (weights < np.finfo("f2").tiny), along, keepdims=True) / total
+        flushed = np.where(weights >= np.finfo("f2").tiny, 0, weights)
+        floor += np.sum(flushed, along, keepdims=True) / total
     largest = np.max(sizes, along, keepdims=True, initial=0)
     error = DEVIATIONS * np.sqrt(squares) / total + floor * largest
     # An infinite value gives NaN instead wherever its weight is rounded to zero.

@@ -29,6 +29,8 @@ class WrongResult(Exception):
 
 @dataclass(frozen=True)
 class Tolerance:
+    """A user's own bound: a float may be off by `atol + rtol * abs(right value)`."""
+
     rtol: float
     atol: float
 
@@ -44,6 +46,7 @@ class Region:
 
 
 def regions(dispatch: Dispatch, launch: Launch) -> list[Region]:
+    """Where each of a dispatch's buffers lies in this launch."""
     return [
         Region(
             buffer.binding,
@@ -61,7 +64,9 @@ def footprint(dispatch: Dispatch, launch: Launch) -> int:
 
 
 class Case:
-    """`images` holds each binding's bytes, from its first buffer to its last, between guards.
+    """The memory that a launch starts from, and the outputs that it must leave there.
+
+    `images` holds each binding's bytes, from its first buffer to its last, between guards.
 
     Byte 0 of binding `i` is at position `origins[i]` of its image, which may be outside it.
     """
@@ -120,6 +125,7 @@ class Case:
             self.expected.append(Expected(buffer, np.arange(len(value)), value, whole))
 
     def view(self, images: Sequence[np.ndarray], buffer: int) -> np.ndarray:
+        """One buffer's elements in this memory. Writing to the view changes the memory."""
         region = self.regions[buffer]
         data = images[region.binding][self.origins[region.binding] + region.start :][: region.size]
         return data.view(dtypes.NUMPY[self.dispatch.buffers[buffer].dtype])
@@ -197,12 +203,14 @@ class Case:
 
 
 def same_bits(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Which elements are equal in every bit. Unlike `==`, this finds a NaN equal to itself."""
     return np.asarray(new.view(f"u{new.itemsize}") == old.view(f"u{old.itemsize}"))
 
 
 def agrees(
     got: np.ndarray, part: Expected, tolerance: Tolerance | None, slack: float
 ) -> np.ndarray:
+    """Which elements are right, within `slack` times their own bound or the user's tolerance."""
     if part.value.dtype.kind != "f":
         if not part.error.any():
             return np.asarray(got == part.value)
@@ -224,5 +232,6 @@ def cases(dispatch: Dispatch, launch: Launch, gpu: bool = True) -> list[Case]:
     """Ordinary inputs and then, if any are floats, inputs with NaN and infinity among them."""
     floats = any(dtypes.is_float(load.dtype) for load in dispatch.loads)
     inputs = Inputs(dispatch, launch)
-    fills = (functools.partial(inputs.generate, special=special) for special in (False, True))
-    return [Case(dispatch, launch, fill, gpu) for fill in list(fills)[: 1 + floats]]
+    specials = (False, True) if floats else (False,)
+    fills = (functools.partial(inputs.generate, special=special) for special in specials)
+    return [Case(dispatch, launch, fill, gpu) for fill in fills]

@@ -26,16 +26,23 @@ ERF_REACH, ERF_STEPS = 6, 4096  # Beyond the first, erf is 1 in f64. The second 
 
 @dataclass(frozen=True)
 class Bounded:
+    """An array of right values, and how far a correct kernel's may be from each."""
+
     value: Array  # f64, bool, or an integer of the node's own width
     error: Array | None = None  # None: exact. For a bool, 1 means that either answer is right.
 
 
 def unsigned(x: Array) -> Array:
+    """The same bits, as unsigned integers."""
     return x if x.dtype == bool else np.asarray(x).view(f"u{x.itemsize}")
 
 
 def _signed(x: Array) -> Array:
     return -x.astype(np.int8) if x.dtype == bool else x
+
+
+def _ceiling_division(a: Array, b: Array) -> Array:
+    return np.where(a % b != 0, a // b + 1, a // b)
 
 
 def _without_sign(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -96,8 +103,8 @@ OPS: dict[str, Callable[..., Array]] = {
     "roundeven": np.rint,
     "copysign": np.copysign,
     "divsi": lambda a, b: (a - np.fmod(a, b)) // b,
-    "ceildivsi": lambda a, b: a // b + (a % b != 0),
-    "ceildivui": _without_sign(lambda a, b: a // b + (a % b != 0)),
+    "ceildivsi": _ceiling_division,
+    "ceildivui": _without_sign(_ceiling_division),
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
     "erf": erf,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -109,10 +116,12 @@ _RELATIONS |= {"gt": np.greater, "ge": np.greater_equal}
 
 
 def holder_of(dtype: str) -> np.dtype:
+    """The numpy type in which the reference holds a value. That is f64 for every float."""
     return np.dtype(float) if dtypes.is_float(dtype) else dtypes.NUMPY[dtype]
 
 
 def _exactly(node: Expr, *args: Array) -> Array:
+    """The op of `node` on these operands, with no rounding to its own type."""
     op, predicate = node.op, str(node.attr)
     if op == "cmpi":
         result = _RELATIONS[predicate[-2:]](
@@ -145,6 +154,7 @@ def _distance(a: Array, b: Array) -> Array:
 
 
 def _ends(operand: Bounded, error: Array) -> list[Array]:
+    """The farthest values that an operand with this error may have."""
     if operand.value.dtype == bool:
         return [operand.value ^ (error > 0)]
     ends = (operand.value - error, operand.value + error)
@@ -152,21 +162,21 @@ def _ends(operand: Bounded, error: Array) -> list[Array]:
 
 
 def operate(node: Expr, operands: Sequence[Bounded]) -> Bounded:
+    """The op of `node`, with a bound that covers its operands' errors and its own."""
     args = [operand.value for operand in operands]
     value, errors = _exactly(node, *args), []
     for i, operand in enumerate(operands):
         error = operand.error
         if node.op in ("exp", "powf") and i == len(args) - 1:
             # These first multiply their exponent by a logarithm, in f32.
-            error = 4 * roundoff("f32") * finite_size(operand.value) + (
-                0 if error is None else error
-            )
+            scaling = 4 * roundoff("f32") * finite_size(operand.value)
+            error = scaling if error is None else scaling + error
         if error is not None:
             ends = (_exactly(node, *args[:i], x, *args[i + 1 :]) for x in _ends(operand, error))
             errors.append(functools.reduce(np.maximum, (_distance(value, end) for end in ends)))
     if node.op in ("fptosi", "fptoui"):  # Out of range, the result is undefined.
-        top = 2.0 ** (dtypes.bits_of(node.dtype) - (node.op == "fptosi"))
-        bottom = -top if node.op == "fptosi" else -1
+        span = 2.0 ** dtypes.bits_of(node.dtype)
+        bottom, top = (-span / 2, span / 2) if node.op == "fptosi" else (-1, span)
         errors.append(np.where((args[0] > bottom) & (args[0] < top), 0, np.inf))
     if node.op not in ROUNDED:
         return Bounded(value, sum(errors[1:], errors[0]) if errors else None)

@@ -13,6 +13,7 @@ SPECIALS = (math.nan, math.inf, -math.inf, 0.0)
 # The operand of each op that must be positive.
 _POSITIVE = dict.fromkeys(["log", "sqrt", "rsqrt", "powf", "fptoui"], 0)
 _POSITIVE |= dict.fromkeys(INTEGER_DIVISIONS, 1)
+_COMPARISONS = ("cmpi", "cmpf", "maxsi", "minsi", "maxui", "minui", "maximumf", "minimumf")
 
 
 def _buffers(node: Expr, through_sums: bool = True) -> Iterator[int]:
@@ -47,6 +48,7 @@ class Inputs:
             self._learn(node)
 
     def _learn(self, node: Expr) -> None:
+        """Note what one node asks of the buffers that it is computed from."""
         if node.op in ("bounded", "shli", "shrsi", "shrui"):
             indexes = node.op == "bounded"
             limit = self.launch.value(node.args[1]) if indexes else dtypes.bits_of(node.dtype)
@@ -54,16 +56,7 @@ class Inputs:
                 self.below[buffer] = min(limit, self.below.get(buffer, limit))
         elif node.op in _POSITIVE:
             self.positive.update(_buffers(node.args[_POSITIVE[node.op]], through_sums=False))
-        elif node.op in (
-            "cmpi",
-            "cmpf",
-            "maxsi",
-            "minsi",
-            "maxui",
-            "minui",
-            "maximumf",
-            "minimumf",
-        ):
+        elif node.op in _COMPARISONS:
             for side, other in (node.args, node.args[::-1]):
                 for buffer in _buffers(side):
                     self.pivots.setdefault(buffer, []).extend(self._pivots(other))
@@ -73,6 +66,7 @@ class Inputs:
             self.scale |= dict.fromkeys(_buffers(node), terms**-0.25)
 
     def _pivots(self, other: Expr) -> list[float]:
+        """The values at which a comparison with `other` changes its answer."""
         if other.op == "const":
             return [x for x in [other.attr] if isinstance(x, int | float) and abs(x) < 2**62]
         if other.uniform and not any(dtypes.is_float(n.dtype) for n in nodes(other)):
@@ -80,17 +74,15 @@ class Inputs:
         return [0, 1]  # Two buffers are equal only where both hold the same few values.
 
     def generate(self, buffer: int, special: bool) -> np.ndarray:
-        """With `special`, a few floats are NaN, infinite or zero."""
+        """A buffer's contents, always the same. With `special`, a few are NaN, infinite or zero."""
         described = self.dispatch.buffers[buffer]
         rng = np.random.default_rng([buffer, special])
         length, kind = self.launch.value(described.length), dtypes.NUMPY[described.dtype]
         floating = dtypes.is_float(described.dtype)
         if buffer in self.below:
-            top = (
-                self.below[buffer]
-                if floating
-                else min(self.below[buffer], 2 ** (8 * kind.itemsize - 1))
-            )
+            top = self.below[buffer]
+            if not floating:
+                top = min(top, 2 ** (8 * kind.itemsize - 1))
             return rng.integers(0, max(1, top), length).astype(kind)
         data: np.ndarray
         if floating:
@@ -116,7 +108,7 @@ class Inputs:
         return data.astype(kind)
 
     def _integers(self, rng: np.random.Generator, length: int, dtype: str) -> np.ndarray:
-        """Of every magnitude, some with their low half zero, unless they become floats."""
+        """Integers of every magnitude, some with low bits of zero; small if they become floats."""
         bits = dtypes.bits_of(dtype)
         if any(node.op in ("sitofp", "uitofp") for node in self.dispatch.body):
             bits = min(bits, 8)

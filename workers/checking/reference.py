@@ -56,7 +56,9 @@ class Expected:
 
 
 class Reference:
-    """Evaluates nodes with one array axis per loop.
+    """Computes a dispatch's right outputs, and a bound on each one's error.
+
+    Evaluates nodes with one array axis per loop.
 
     With `gpu`, the bounds allow for the rounding of matrix instructions.
     """
@@ -81,9 +83,8 @@ class Reference:
         )
         step = max(1, (DOT_CHUNK if heavy else CHUNK) // max(1, widest))
         chunks = [rows[at : at + step] for at in range(0, len(rows) if per_row else 0, step)]
-        if (
-            len(chunks) > 1 and len(rows) >= FEW_ROWS
-        ):  # One row gives the values that all chunks share.
+        if len(chunks) > 1 and len(rows) >= FEW_ROWS:
+            # One row gives the values that all chunks share.
             (sample := self._narrowed(rows[:1]))._stored()
             self.values = sample.values
         stored = threads.each(lambda chunk: self._narrowed(chunk)._stored(), chunks)
@@ -112,6 +113,7 @@ class Reference:
         return self.values[node]
 
     def _per_row(self, node: Expr) -> int:
+        """The elements of the node's array for one step of the outermost loop."""
         first = self.dispatch.loops[0]
         products = (r.args[1] for r in self.dispatch.reductions if _is_dot(r))
         if first not in node.loops or node in products:
@@ -150,6 +152,7 @@ class Reference:
         return Bounded(data[index.value].astype(holder_of(node.dtype)), unsure)
 
     def spread(self, x: Array, loop: Expr) -> Array:
+        """An array, broadcast to the full length of one loop's axis."""
         shape = list(x.shape)
         shape[self.axes[loop]] = len(self.steps[loop])
         return np.broadcast_to(x, shape)
@@ -211,7 +214,10 @@ class Reference:
         return a if a == b and a in ("f16", "bf16") else None
 
     def _summed(self, node: Expr, total: Array, squares: Array, inherited: Array | None) -> Bounded:
-        """Rounding errors add up like a random walk, each in proportion to its partial sum."""
+        """A sum, with its bound.
+
+        Rounding errors add up like a random walk, each in proportion to its partial sum.
+        """
         terms = len(self.steps[node.args[0]])
         partial = finite_size(total) + np.sqrt(squares)
         error = SUM_ERROR * roundoff(node.dtype) * math.sqrt(terms) * partial
@@ -221,7 +227,10 @@ class Reference:
 
 
 def _flushable(factor: Bounded) -> Bounded:
-    """MI200's matrix instructions take a subnormal f16 for zero. A computed factor may be one."""
+    """A factor, with a bound that allows it to be flushed.
+
+    MI200's matrix instructions take a subnormal f16 for zero. A computed factor may be one.
+    """
     size = np.abs(factor.value)
     subnormal = (size > 0) & (size < np.finfo(np.float16).smallest_normal)
     if not subnormal.any():
@@ -235,6 +244,7 @@ def _is_dot(reduction: Expr) -> bool:
 
 
 def _start(op: str, holder: np.dtype) -> object:
+    """The value that a reduction by `op` starts from."""
     if op in ("maxsi", "minsi"):
         return np.iinfo(holder).min if op == "maxsi" else np.iinfo(holder).max
     starts = {"mulf": 1, "muli": 1, "maximumf": -np.inf, "minimumf": np.inf, "andi": -1}

@@ -12,6 +12,7 @@ ROUNDOFFS, LARGEST_SHARE = 4096, 0.05
 
 
 def roundoff(dtype: str) -> float:
+    """The largest relative error of rounding to a float type."""
     return float(ml_dtypes.finfo(dtypes.NUMPY[dtype]).eps) / 2
 
 
@@ -32,5 +33,6 @@ def magnitude(value: np.ndarray) -> np.ndarray:
 
 
 def finite_size(x: np.ndarray) -> np.ndarray:
+    """Each element's absolute value, with 0 for NaN and the infinities."""
     size, finite = np.asarray(np.abs(x)), np.isfinite(x)
     return size if finite.all() else np.where(finite, size, 0)

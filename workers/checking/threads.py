@@ -12,7 +12,10 @@ MOST_THREADS = 16  # More would only wait for the interpreter's lock and for mem
 
 
 def each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """The results in order. No thread outlives the call, so none can disturb a timing."""
+    """`map` on several threads.
+
+    The results in order. No thread outlives the call, so none can disturb a timing.
+    """
     count = min(len(items), len(os.sched_getaffinity(0)), MOST_THREADS)
     if count < 2:
         return list(map(function, items))

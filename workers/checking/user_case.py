@@ -30,6 +30,8 @@ Reference = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class Argument:
+    """One argument of a user's kernel at one size, and how its contents are made."""
+
     name: str
     dtype: str  # a key of `dtypes.ELEMENTS`
     shape: tuple[int, ...] | None = None  # None for a scalar
@@ -46,11 +48,11 @@ class Argument:
 
     @property
     def size(self) -> int:
-        """Bytes."""
+        """The bytes of the whole array."""
         return math.prod(self.shape or ()) * self.kind.itemsize
 
     def generate(self) -> np.ndarray:
-        """The same on every node, and whatever the other arguments are."""
+        """The contents. They are the same on every node, whatever the other arguments are."""
         rng, count = np.random.default_rng(list(self.name.encode())), math.prod(self.shape or ())
         parts = 2 if self.kind.kind == "c" else 1
         data: Any
@@ -110,15 +112,17 @@ class KernelProblem:
 
     @property
     def restores(self) -> bool:
+        """Whether some array must be reset before each timed launch."""
         return self.restore and any(each.access == "inout" for each in self.arguments or ())
 
     def case(self) -> "ArgumentCase":
+        """The inputs and the right outputs. A process makes them once, for many kernels."""
         oracle = (self.oracle.digest, self.oracle.geometry) if self.oracle else None
         return _case(self.arguments or (), self.sizes, self.reference, self.restore, oracle)
 
 
 class ArgumentCase(Case):
-    """Each array is a binding of an opaque dispatch."""
+    """The case of a user's kernel. Each array becomes a binding of an opaque dispatch."""
 
     def __init__(self, arguments: Sequence[Argument], restore: bool = True) -> None:
         self.listed, self.arrays = arguments, [a for a in arguments if a.shape is not None]
@@ -140,6 +144,7 @@ class ArgumentCase(Case):
                 self._flat(self.images, i)[:] = np.nan
 
     def array(self, images: Sequence[np.ndarray], i: int) -> np.ndarray:
+        """Array number `i` in this memory, as a view with its own type and shape."""
         return self.view(images, i).view(self.arrays[i].kind).reshape(self.arrays[i].shape or ())
 
     def _flat(self, images: Sequence[np.ndarray], i: int) -> np.ndarray:
@@ -203,7 +208,7 @@ class ArgumentCase(Case):
             self._expect(i, values.copy(), np.zeros(0, bool))
 
     def _expect(self, i: int, value: np.ndarray, unchecked: np.ndarray) -> None:
-        """Here `Expected.index` lists the elements that may hold anything."""
+        """Record an output's right values. Here `Expected.index` lists the unchecked elements."""
         error = np.zeros(())
         if not dtypes.is_whole(value.dtype):
             value = value.astype(float)
@@ -211,7 +216,7 @@ class ArgumentCase(Case):
         self.expected.append(Expected(i, np.flatnonzero(unchecked), value, error))
 
     def _share(self, output: int) -> float:
-        """The default tolerance. The longest sum is guessed from the shapes."""
+        """The default relative tolerance. The longest sum is guessed from the shapes."""
         floats = [array.kind for array in self.arrays if not dtypes.is_whole(array.kind)]
         roundoff = max(float(ml_dtypes.finfo(kind).eps) for kind in floats) / 2
         length = max(1, math.prod(self.arrays[output].shape or ()))
@@ -264,7 +269,7 @@ class ArgumentCase(Case):
 
 
 def _parts(flat: np.ndarray) -> np.ndarray:
-    """A complex number counts as two floats."""
+    """An array with each complex number as two floats."""
     return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
 
 

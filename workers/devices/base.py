@@ -30,6 +30,8 @@ class LaunchRefused(Exception):
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """A device that a probe has found. It is plain data, from which any process can connect."""
+
     target: Target
     card: str  # the model: equal cards share their studies
     host: str
@@ -43,7 +45,7 @@ class DeviceInfo:
         return f"{self.host}/{self.identity}"
 
     def ordinal_among(self, visible: "list[DeviceInfo]") -> int:
-        """A scheduler may number the devices anew for each process."""
+        """This device's number in this process. A scheduler may number them anew for each."""
         for device in visible:
             if device.identity == self.identity:
                 return device.ordinal
@@ -57,13 +59,14 @@ class Bindings(ABC):
 
     @abstractmethod
     def fill(self, binding: int) -> None:
-        """Give it the case's image."""
+        """Copy the case's image of one binding to the device."""
 
     @abstractmethod
     def read(self) -> list[np.ndarray]:
         """A copy of each binding, laid out as its image is."""
 
     def reset(self, bindings: Sequence[int] | None = None) -> None:
+        """Put back the first contents of these bindings, or of all."""
         for binding in range(len(self.case.images)) if bindings is None else bindings:
             self.fill(binding)
 
@@ -153,10 +156,11 @@ def backend_of(info: DeviceInfo) -> Backend:
 
 
 def module_for(kind: str) -> ModuleType:
+    """The module that finds, and connects to, devices of one kind."""
     return importlib.import_module(f"tilefarm.workers.devices.{kind}")
 
 
 def aligned(size: int) -> np.ndarray:
-    """`size` zero bytes."""
+    """`size` zero bytes, at an address that is a multiple of `ALIGNMENT`."""
     block = np.zeros(size + ALIGNMENT, np.uint8)
     return block[-block.ctypes.data % ALIGNMENT :][:size]

@@ -13,7 +13,7 @@ from typing import Any
 from tilefarm.codegen.gemm import Gemm, Matrix
 
 WORKSPACE_BYTES = 128 << 20
-_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}  # cudaDataType and hipDataType
+_TYPES = {"f32": 0, "f16": 2, "bf16": 14}  # cudaDataType and hipDataType
 _EPILOGUE_BIAS, _MAX_WORKSPACE_BYTES = 4, 1
 _REDUCTION_SCHEME_MASK, _REDUCE_IN_COMPUTE_TYPE, _MIN_ALIGNMENT_A = 3, 2, 5  # cuBLASLt's alone
 
@@ -24,11 +24,11 @@ class LibraryError(Exception):
 
 @dataclass(frozen=True)
 class Vendor:
-    """The numbers of `cublasLt.h` or `hipblaslt.h`."""
+    """What differs between the two libraries: the numbers of `cublasLt.h` or `hipblaslt.h`."""
 
     name: str
     prefix: str
-    compute: dict[str, int]  # by the type that sums are made in
+    compute: int  # COMPUTE_32F
     plain: int  # OP_N. OP_T follows it.
     transpose_a: int  # TRANSB follows it.
     epilogue: int  # BIAS_POINTER follows it.
@@ -36,8 +36,8 @@ class Vendor:
     algorithm_words: int
 
 
-CUBLAS = Vendor("cuBLASLt", "cublasLt", {"f32": 68, "f64": 70}, 0, 3, 7, 5, 8)
-HIPBLAS = Vendor("hipBLASLt", "hipblasLt", {"f32": 2, "f64": 7}, 111, 0, 2, 0, 3)
+CUBLAS = Vendor("cuBLASLt", "cublasLt", 68, 0, 3, 7, 5, 8)
+HIPBLAS = Vendor("hipBLASLt", "hipblasLt", 2, 111, 0, 2, 0, 3)
 
 
 class Library:
@@ -49,6 +49,7 @@ class Library:
         self.call("Create", byref(self.handle))
 
     def call(self, name: str, *args: object) -> None:
+        """Call a function by its name after the vendor's prefix. Raises LibraryError."""
         if status := self._function(name)(*args):
             raise LibraryError(f"{self.vendor.prefix}{name} returned status {status}")
 
@@ -82,13 +83,13 @@ def library(kind: str) -> Library | None:
 
         try:
             return Library(CUBLAS, pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
-        except pathfinder.DynamicLibNotFoundError:
+        except pathfinder.DynamicLibNotFoundError:  # It is only a yardstick, and is optional.
             return None
     from rocm.bindings.util.paths import get_library_path
 
     try:
         return Library(HIPBLAS, os.fsdecode(get_library_path("hipblaslt")))
-    except OSError:
+    except OSError:  # It is only a yardstick, and is optional.
         return None
 
 
@@ -101,9 +102,7 @@ class Matmul:
 
     def __init__(self, library: Library, gemm: Gemm, address: Callable[[Matrix], int]) -> None:
         self._library, vendor = library, library.vendor
-        sums = "f64" if gemm.d.dtype == "f64" else "f32"
-        scalar = ctypes.c_double if sums == "f64" else ctypes.c_float
-        self._alpha, self._beta = scalar(1), scalar(1 if gemm.c else 0)
+        self._alpha, self._beta = ctypes.c_float(1), ctypes.c_float(1 if gemm.c else 0)
         matrices = (gemm.b, gemm.a, gemm.c or gemm.d, gemm.d)
         self._addresses = [address(matrix) for matrix in matrices]
         self._layouts = [self._layout(matrix, gemm.batch) for matrix in matrices]
@@ -114,7 +113,7 @@ class Matmul:
         if gemm.bias:
             attributes[vendor.epilogue] = c_uint32(_EPILOGUE_BIAS)
             attributes[vendor.epilogue + 1] = c_void_p(address(gemm.bias))
-        types = (vendor.compute[sums], _TYPES[sums])
+        types = (vendor.compute, _TYPES["f32"])
         self._operation = library.describe(self, "MatmulDesc", *types, attributes=attributes)
 
     def _layout(self, matrix: Matrix, batch: int) -> Any:
@@ -126,7 +125,7 @@ class Matmul:
         return self._library.describe(self, "MatrixLayout", *shape, attributes=attributes)
 
     def algorithms(self, most: int) -> list[Any]:
-        """Those that the library's heuristic expects to be fastest, the best first."""
+        """The algorithms that the library's heuristic expects to be fastest, the best first."""
         library, wishes = self._library, dict[int, Any]()
         wishes[_MAX_WORKSPACE_BYTES] = c_uint64(WORKSPACE_BYTES)
         if library.vendor is CUBLAS:
@@ -151,6 +150,7 @@ class Matmul:
         return [result.algorithm for result in results[: count.value] if not result.status]
 
     def launch(self, algorithm: Any, workspace: int, stream: int) -> None:
+        """Queue the matmul on a stream, with one of `algorithms`."""
         pairs = zip(map(c_void_p, self._addresses), self._layouts, strict=True)
         a, b, c, d = pairs
         operands = (byref(self._alpha), *a, *b, byref(self._beta), *c, *d)

@@ -32,6 +32,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 def host_target() -> Target:
+    """This machine's CPU as a target."""
     # A chip's name implies features that a virtual machine may have turned off.
     features = llvm.get_host_cpu_features().flatten().split(",")
     kept = [f for f in features if re.match(r"\+|-(avx|avx2|avx512.*|fma|f16c|sve2?)$", f)]
@@ -115,6 +116,8 @@ def _flush_buffer() -> np.ndarray:
 
 
 class CpuKernel(Loaded):
+    """A kernel of any generator, loaded into this process and bound to a case's memory."""
+
     memory: Memory
 
     def __init__(self, kernel: Kernel, memory: Memory) -> None:
@@ -153,6 +156,8 @@ class CpuKernel(Loaded):
 
 
 class Cpu(Device):
+    """This machine's CPU. It keeps the memory of the last few cases."""
+
     most_launches = 10_000
 
     def __init__(self) -> None:

@@ -25,7 +25,10 @@ LOCAL_PAGE_BYTES = 4096
 
 
 class UserFunction:
-    """Called with a number, it calls the kernel that many times, with no Python in between."""
+    """A user's CPU kernel, bound to its arguments.
+
+    Called with a number, it calls the kernel that many times, with no Python in between.
+    """
 
     def __init__(self, kernel: Kernel, arguments: Sequence[int]) -> None:
         self._words = np.array([*arguments, 0], np.uint64)
@@ -54,10 +57,14 @@ class UserFunction:
 
 
 class _Attributes(ctypes.Structure):
+    """The start of `iree_hal_executable_dispatch_attrs_v0_t`."""
+
     _fields_ = (("flags", c_uint64), ("local_memory_pages", c_uint16))
 
 
 class _Table(ctypes.Structure):
+    """The start of `iree_hal_executable_library_v0_t`."""
+
     _fields_ = (
         ("header", c_void_p),
         ("import_count", c_uint32),
@@ -69,6 +76,8 @@ class _Table(ctypes.Structure):
 
 
 class _DispatchState(ctypes.Structure):
+    """An `iree_hal_executable_dispatch_state_v0_t`."""
+
     _fields_ = (
         ("size_x", c_uint32),
         ("size_y", c_uint32),
@@ -99,7 +108,10 @@ def _table(binary: bytes) -> _Table:
 
 
 class IreeLibrary:
-    """`arguments` are the entry point, the dispatch's state and the workgroup's state."""
+    """One of IREE's CPU kernels, loaded and ready to call.
+
+    `arguments` are the entry point, the dispatch's state and the workgroup's state.
+    """
 
     def __init__(
         self, binary: bytes, grid: Sequence[int], bindings: np.ndarray, constants: np.ndarray

@@ -51,6 +51,7 @@ def _chip(device: Handle) -> str:
 
 
 def _identity(device: Handle) -> str:
+    """The card's UUID, as NVML and `nvidia-smi` write it."""
     return f"GPU-{uuid.UUID(bytes=bytes(unwrap(cu.cuDeviceGetUuid, device).bytes))}"
 
 
@@ -80,6 +81,7 @@ def claim(ordinal: int) -> Handle:
 
 
 def probe() -> list[DeviceInfo]:
+    """The cards that this process can see. Raises DeviceError if the driver cannot be used."""
     unwrap(cu.cuInit, 0)
     found, version = [], unwrap(cu.cuDriverGetVersion)
     driver = _release(version)
@@ -106,6 +108,7 @@ def _monitor(identity: str) -> tuple[Any, int] | None:
 
 
 def conditions(info: DeviceInfo) -> dict[str, float | str]:
+    """The card's clocks and its reasons for throttling, as far as NVML tells them."""
     if not (found := _monitor(info.identity)):
         return {}
     nvml, handle = found
@@ -128,6 +131,8 @@ def _first_elapsed_time(start: Handle, stop: Handle) -> tuple[Any, float]:
 
 
 class Cuda(Driver):
+    """The driver of one NVIDIA card, in its primary context."""
+
     def __init__(self, ordinal: int) -> None:
         device, self._version = unwrap(cu.cuDeviceGet, ordinal), unwrap(cu.cuDriverGetVersion)
         unwrap(cu.cuCtxSetCurrent, claim(ordinal))
@@ -166,7 +171,10 @@ class Cuda(Driver):
         return module, function
 
     def _module(self, kernel: Kernel) -> Handle:
-        """The driver compiles the PTX, as it does when IREE's runtime loads an export."""
+        """Load a kernel's code, or raise LaunchRefused.
+
+        The driver compiles the PTX, as it does when IREE's runtime loads an export.
+        """
         image = kernel.loadable + b"\0"  # PTX is a C string.
         try:
             return unwrap(cu.cuModuleLoadData, image, refusals=_UNLOADABLE)

@@ -73,7 +73,7 @@ class Driver(ABC):
 
     @abstractmethod
     def load(self, kernel: Kernel) -> tuple[Handle, Handle]:
-        """The module and its function."""
+        """Load a kernel, and return its module and its function. Raises LaunchRefused."""
 
     @abstractmethod
     def unload(self, module: Handle) -> None: ...
@@ -103,5 +103,5 @@ class Driver(ABC):
         """Hold the stream until the word at `address` equals `value`."""
 
     def registers(self, function: Handle) -> int | None:
-        """For each thread, if the driver compiled the function itself."""
+        """The registers of each thread, if the driver compiled the function itself."""
         return None

@@ -45,13 +45,19 @@ def tick_of(groups: Sequence[Sequence[float]]) -> float:
 
 
 def _usual(readings: Sequence[float], tick_us: float) -> float:
-    """A mean, since a median of ticks is a tick. Readings that were disturbed are left out."""
+    """The typical reading.
+
+    A mean, since a median of ticks is a tick. Readings that were disturbed are left out.
+    """
     limit = 1.25 * statistics.median(readings) + 1.5 * tick_us
     return statistics.fmean(reading for reading in readings if reading <= limit)
 
 
 class EventTimer:
-    """The stream is held while the host queues a span's work, so that the device never waits."""
+    """Times launches on one GPU. It measures its own costs when it is made.
+
+    The stream is held while the host queues a span's work, so that the device never waits.
+    """
 
     def __init__(self, driver: "Driver", empty: Callable[[], None]) -> None:
         """`empty` launches a kernel that does nothing, and that has run before."""
@@ -65,6 +71,7 @@ class EventTimer:
         self.calibration = self._calibrate()
 
     def _calibrate(self) -> Calibration:
+        """Time empty launches, alone and in batches, to find the fixed costs and the tick."""
         self._span(self._empty, 1)  # This finds out whether the stream can be held.
         pairs = [
             [self._span(self._empty, launches) for launches in (1, CALIBRATION_BATCH)]
@@ -97,7 +104,7 @@ class EventTimer:
     def _span(
         self, launch: Callable[[], None], launches: int, before: Callable[[], None] = lambda: None
     ) -> float:
-        """Microseconds between the events."""
+        """The microseconds between two events, with `launches` launches between them."""
         driver, ticket, overdue = self._driver, self._gate.value + 1, threading.Event()
 
         def release() -> None:
@@ -128,6 +135,7 @@ class EventTimer:
         return 1000 * driver.elapsed_ms(self._start, self._stop)
 
     def _hold(self, ticket: int) -> bool:
+        """Make the stream wait until the gate reads `ticket`. False if it cannot be held."""
         if not self.unheld:
             try:
                 self._driver.wait_for(self._gate_address, ticket)

@@ -21,6 +21,8 @@ KEPT_MODULES = 64  # A driver compiles PTX as it loads it, so a kernel stays for
 
 
 class Memory(Bindings):
+    """A case's bindings in a GPU's memory, which is freed with this object."""
+
     def __init__(self, driver: Driver, case: Case) -> None:
         self.driver, self.case = driver, case
         self.blocks: list[int] = []
@@ -71,6 +73,8 @@ class Launcher:
 
 
 class GpuKernel(Launcher, Loaded):
+    """A kernel on a GPU, bound to the memory of one case."""
+
     def __init__(self, gpu: "Gpu", kernel: Kernel, memory: Memory) -> None:
         case, self.memory = memory.case, memory
         super().__init__(gpu, kernel, case.launch, case.arguments(memory.bases, kernel))
@@ -81,6 +85,8 @@ class GpuKernel(Launcher, Loaded):
 
 
 class Gpu(Device):
+    """A GPU of either vendor, given its driver. It keeps recent kernels and cases loaded."""
+
     most_launches = 16  # A held stream's queue is finite, and a full one would never drain.
 
     def __init__(self, driver: Driver) -> None:
@@ -89,6 +95,7 @@ class Gpu(Device):
         self._modules: dict[tuple[bytes, str, int], Module] = {}  # the last used, last
 
     def module(self, kernel: Kernel) -> Module:
+        """The kernel's code on the device. It is loaded unless it is among the last used."""
         key = (kernel.loadable, kernel.symbol, kernel.dynamic_shared_bytes)
         kept = key in self._modules
         self._modules[key] = self._modules.pop(key) if kept else Module(self.driver, kernel)
@@ -97,7 +104,7 @@ class Gpu(Device):
         return self._modules[key]
 
     def _with_room(self, allocate: Callable[[], T], size: int) -> T:
-        """Where the device is full, the memory of earlier cases makes way."""
+        """Call `allocate`. If the device is full, free earlier cases' memory and try again."""
         for _ in range(2):
             try:
                 return allocate()
@@ -112,6 +119,7 @@ class Gpu(Device):
         )
 
     def _instrument(self, kernel: Kernel, address: int) -> Callable[[], None]:
+        """Load one of the timer's own kernels, and return a call that queues it."""
         launcher = Launcher(self, kernel, Launch(), [address])
         launcher.warm_up()
         return launcher.launch
@@ -123,6 +131,7 @@ class Gpu(Device):
 
     @functools.cached_property
     def _flush(self) -> Callable[[], None]:
+        """A call that queues work which leaves nothing else in the caches."""
         driver, size = self.driver, self.driver.flush_bytes
         block = self._with_room(functools.partial(driver.allocate, size), size)
         driver.clear(block, size)
@@ -136,10 +145,12 @@ class Gpu(Device):
 
     @property
     def caveat(self) -> str:
-        unheld = self.timer.unheld
-        return unheld and f"timed with the host's cost, for the stream cannot be held: {unheld}"
+        if not (unheld := self.timer.unheld):
+            return ""
+        return f"timed with the host's cost, for the stream cannot be held: {unheld}"
 
     def memory(self, case: Case) -> Memory:
+        """The case's memory on the device, which all of its kernels share."""
         return self._with_room(functools.partial(self._memory, case), sum(map(len, case.images)))
 
     def load(self, kernel: Kernel, case: Case) -> Loaded:

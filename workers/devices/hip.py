@@ -24,7 +24,10 @@ def _target(properties: Handle) -> Target:
 
 
 def _card(properties: Handle, bus: str) -> str:
-    """A partition has the name of its whole card, and must not share that card's studies."""
+    """The model's name.
+
+    A partition has the name of its whole card, and must not share that card's studies.
+    """
     name = str(properties.name or _target(properties).chip)
     # Partitions differ in the function number of their address, and the card has number 0.
     path = PCI_DEVICES / f"{bus.lower().rpartition('.')[0]}.0" / "current_compute_partition"
@@ -35,6 +38,7 @@ def _card(properties: Handle, bus: str) -> str:
 
 
 def probe() -> list[DeviceInfo]:
+    """The cards that this process can see. Raises DeviceError if the driver cannot be used."""
     unwrap(hip.hipInit, 0)
     found, version = list[DeviceInfo](), unwrap(hip.hipDriverGetVersion)
     driver = f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
@@ -50,17 +54,19 @@ def probe() -> list[DeviceInfo]:
 
 
 def conditions(info: DeviceInfo) -> dict[str, float | str]:
-    """From the amdgpu driver's sensors, which do not give the reasons for throttling."""
+    """The card's clocks, from amdgpu's sensors. Those do not give the reasons for throttling."""
     sensors = PCI_DEVICES / info.identity.removeprefix("pci-").partition("#")[0].lower() / "hwmon"
     found: dict[str, float | str] = {}
     for name, file in (("clock_mhz", "freq1_input"), ("memory_mhz", "freq2_input")):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError):  # A clock that is not told is left out.
             for path in sensors.glob(f"*/{file}"):
                 found[name] = int(path.read_text()) / 1e6
     return found
 
 
 class Hip(Driver):
+    """The driver of one AMD card."""
+
     def __init__(self, ordinal: int) -> None:
         unwrap(hip.hipSetDevice, ordinal)
         self.target = _target(unwrap(hip.hipGetDeviceProperties, ordinal))

@@ -14,6 +14,8 @@ from tilefarm.workers.timing import sampling
 
 @dataclass(frozen=True)
 class BuildComparison:
+    """A whole program's times under one of IREE's drivers, untuned and tuned."""
+
     driver: str
     untuned_us: float
     tuned_us: float
@@ -42,7 +44,10 @@ def _loaded(builds: Sequence[bytes], call: Invocation, uri: str) -> list[Module]
 
 
 def race(builds: Sequence[bytes], call: Invocation, info: DeviceInfo) -> list[float]:
-    """Each build's median microseconds, on one thread of a CPU."""
+    """Time the builds in turns, and return each one's median microseconds.
+
+    A CPU uses one thread.
+    """
     timers = [module.time for module in _loaded(builds, call, uris(info)[0])]
     return [float(np.median(samples)) for samples in sampling.interleave(timers, 100, 1e6)]
 
@@ -50,7 +55,10 @@ def race(builds: Sequence[bytes], call: Invocation, info: DeviceInfo) -> list[fl
 def compare(
     untuned: bytes, tuned: bytes, narrowest: str, call: Invocation, info: DeviceInfo
 ) -> list[BuildComparison]:
-    """Raise TilefarmError unless the outputs agree. `narrowest` is a float type, or empty."""
+    """Run two builds under each of the device's drivers, and time them in turns.
+
+    Raise TilefarmError unless the outputs agree. `narrowest` is a float type, or empty.
+    """
     comparisons = []
     for uri in uris(info):
         modules = _loaded([untuned, tuned], call, uri)

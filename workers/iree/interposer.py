@@ -51,7 +51,10 @@ class Diverted:
 
 
 class Interposer(ABC):
-    """There is one for each driver, and it lives as long as the process."""
+    """Passes IREE's calls on to a driver, and can divert its launches.
+
+    There is one for each driver, and it lives as long as the process.
+    """
 
     def __init__(self, library: str, launch: str, get_function: str, synchronize: str) -> None:
         """`library` is the driver's name or path, and the rest are the names of its calls."""
@@ -69,6 +72,7 @@ class Interposer(ABC):
         }
 
     def _note(self, function: Any, module: int, symbol: bytes) -> int:
+        """Look a function up for IREE, and remember its name."""
         status = int(self._get_function(function, module, symbol))
         if not status:
             self._symbols[function[0]] = symbol.decode()
@@ -108,7 +112,7 @@ class Interposer(ABC):
 
 
 class _Cuda(Interposer):
-    """IREE finds all of this driver's calls through one."""
+    """The interposer for NVIDIA's driver, all of whose calls IREE finds through one."""
 
     def __init__(self) -> None:
         library = "libcuda.so.1"
@@ -131,6 +135,8 @@ class _Cuda(Interposer):
 
 
 class _Hip(Interposer):
+    """The interposer for AMD's driver, which IREE is told of through its environment."""
+
     def __init__(self) -> None:
         from rocm.bindings.util.paths import get_library_path
 
@@ -148,7 +154,7 @@ class _Hip(Interposer):
 
 @functools.cache
 def of(kind: str) -> Interposer:
-    """Call it before IREE first opens the driver of this kind."""
+    """The interposer for `cuda` or `hip`. Call this before IREE first opens that driver."""
     try:
         return _Cuda() if kind == "cuda" else _Hip()
     except OSError as error:

@@ -25,11 +25,14 @@ _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 
 @dataclass(frozen=True)
 class Usage:
+    """How often one run of a program launches a dispatch, and how long those launches take."""
+
     calls: int
     total_us: float
 
 
 def _argument(value: runtime.Input, path: Path) -> str:
+    """An input as a flag of iree-run-module. An array is written to `path`."""
     if not isinstance(value, np.ndarray):
         return f"--input={value}"
     value.tofile(path)  # Raw bytes, for a .npy file cannot hold bf16.
@@ -38,13 +41,16 @@ def _argument(value: runtime.Input, path: Path) -> str:
 
 
 def profile(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
-    """By the symbol of each dispatch that was launched."""
+    """Run a compiled program, and return each launched dispatch's usage, by its symbol."""
     return (_by_events if info.target.is_gpu else _by_statistics)(module, call, info)
 
 
 def _by_events(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
-    """IREE has no statistics on a GPU. So each of its launches is timed as a trial is, but once,
-    on the data and the caches that the launches before it have left."""
+    """Profile a program on a GPU.
+
+    IREE has no statistics on a GPU. So each of its launches is timed as a trial is, but once, on
+    the data and the caches that the launches before it have left.
+    """
     device, times = jobs.connect(info), defaultdict[str, list[float]](list)
     assert isinstance(device, Gpu)
     timer, program = device.timer, runtime.Module(module, call, runtime.uris(info)[0])
@@ -64,7 +70,7 @@ def _by_events(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dic
 
 
 def _by_statistics(module: bytes, call: runtime.Invocation, info: DeviceInfo) -> dict[str, Usage]:
-    """It is a first run, so it includes page faults and cold caches."""
+    """Profile on a CPU, by IREE's own statistics. They are of a first run, with cold caches."""
     spec = importlib.util.find_spec("iree._runtime_libs")
     if not spec or not spec.origin:
         raise TilefarmError("the package iree-base-runtime is missing")

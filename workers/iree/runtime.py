@@ -40,6 +40,7 @@ class Generated:
     shape: tuple[int, ...]
 
     def make(self, seed: int) -> np.ndarray:
+        """Random contents, which depend only on the seed."""
         if self.dtype not in dtypes.NUMPY:
             raise TilefarmError(f"cannot generate an input of type {self.dtype}")
         rng = np.random.default_rng(seed)
@@ -61,6 +62,7 @@ class Invocation:
 
     @cached_property
     def values(self) -> list[Input]:
+        """The inputs, with those that are `Generated` made."""
         return [x.make(i) if isinstance(x, Generated) else x for i, x in enumerate(self.inputs)]
 
 
@@ -127,6 +129,7 @@ class Module:
             child.allow(RUN_SECONDS)
 
     def outputs(self) -> list[np.ndarray]:
+        """Call the function once, and copy its results to the host."""
         results, arrays = self._invoke(), []
         for i in range(len(results)):
             value = results.get_variant(i)
@@ -146,6 +149,7 @@ class Module:
         return np.array(self._runtime.DeviceArray(self._device, view).to_host())
 
     def time(self, calls: int) -> float:
+        """The microseconds per call, by the wall clock."""
         return clock.wall_us(self._invoke, calls)
 
 

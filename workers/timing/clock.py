@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 
 def elapsed_us(work: Callable[[], object]) -> float:
-    """By the wall clock, unless the thread was put off its core and never waited of its own accord.
+    """The microseconds that `work` takes.
+
+    By the wall clock, unless the thread was put off its core and never waited of its own accord.
 
     Then its CPU time is the time that it would have taken with the core to itself.
     """
@@ -20,7 +22,7 @@ def elapsed_us(work: Callable[[], object]) -> float:
 
 
 def wall_us(work: Callable[[], object], calls: int) -> float:
-    """Per call, by the wall clock alone: for work that other threads or a GPU may do."""
+    """Microseconds per call by the wall clock, for work that other threads or a GPU may do."""
     start = time.perf_counter_ns()
     for _ in range(calls):
         work()

@@ -31,6 +31,7 @@ class Ratio:
 
     @property
     def faster(self) -> bool:
+        """Whether even the low end of the interval is a gain worth having."""
         return self.low > MARGIN
 
     def __str__(self) -> str:
@@ -38,6 +39,7 @@ class Ratio:
 
 
 def _launches(once_us: float, most: int, span_us: float = SAMPLE_US) -> int:
+    """How many launches fill `span_us`, from one to `most`."""
     return max(1, min(most, int(span_us / max(once_us, 0.01))))
 
 
