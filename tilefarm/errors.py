@@ -13,6 +13,7 @@ class InputError(TilefarmError):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to a wrong one, or else lists them all."""
     options = {option.lower(): option for option in known}
     if near := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.5):
         return f"Did you mean {options[near[0]]!r}?"
@@ -20,4 +21,5 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def unreadable(path: object, error: Exception) -> InputError:
+    """The error to raise for a file that cannot be read."""
     return InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")

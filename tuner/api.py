@@ -46,6 +46,7 @@ def run(
 def run_on(
     farm: Farm, sweep: SweepSource, out: StrPath | None, trials: int | None, progress: bool
 ) -> Run:
+    """As `run`, on a farm that the caller has made and will close."""
     if trials is not None and trials < 1:
         raise InputError(f"the number of trials should be at least 1, not {trials}")
     file = load(sweep)
@@ -93,6 +94,7 @@ def bench(
 
 
 def load(sweep: SweepSource) -> loader.SweepFile:
+    """Read and validate a sweep, its sampler included. Raises InputError."""
     file = loader.load(sweep)
     with file.blamed(("search", "sampler")):
         sampler_names.sampler_for(file.sweep.search.sampler, 0)
@@ -100,6 +102,7 @@ def load(sweep: SweepSource) -> loader.SweepFile:
 
 
 def make_plan(sweep: SweepSource, farm: Farm) -> planner.Plan:
+    """Read a sweep and list its studies, without running any trial."""
     return planner.make(_with_kernels(load(sweep)), farm)
 
 

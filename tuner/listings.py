@@ -6,13 +6,18 @@ from tilefarm.results.store import Store
 
 
 class Listings:
+    """Gives the code of a run's trials: call it with one."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._studies = {study.key: study for study in store.studies(outdated=True)}
         self._workloads: dict[tuple[str, ...], int] | None = None
 
     def __call__(self, trial: Trial) -> dict[str, str]:
-        """By title. A user's own kernel has no `dispatch_config`, and a replayed trial no code."""
+        """A trial's texts.
+
+        By title. A user's own kernel has no `dispatch_config`, and a replayed trial no code.
+        """
         if trial.kernel is None:
             return {}
         from tilefarm.tuner import records  # It loads LLVM, which a run with no code can spare.

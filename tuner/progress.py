@@ -17,11 +17,14 @@ REDRAW_SECONDS = 0.2
 
 
 def duration(microseconds: float) -> str:
+    """A time as text, in milliseconds or microseconds."""
     return f"{microseconds / 1000:.2f} ms" if microseconds >= 1000 else f"{microseconds:.1f} us"
 
 
 @dataclass
 class _Standing:
+    """What one study's line shows."""
+
     bar: rich.progress.TaskID
     title: str
     limit: int | None
@@ -34,7 +37,8 @@ class _Standing:
         """Take in the trials that are new. True if one of them is the best so far."""
         before = self.best_us
         for trial in trials[self.count :]:
-            self.failed += not trial.passed
+            if not trial.passed:
+                self.failed += 1
             self.best_us = min(self.best_us, trial.time_us or math.inf)
             if trial.baseline and trial.time_us:
                 whose = "IREE" if trial.generator == "iree" else "baseline"
@@ -43,13 +47,15 @@ class _Standing:
         return self.best_us < before
 
     def __str__(self) -> str:
-        best = "untimed" * (self.count > self.failed)
+        best = "untimed" if self.count > self.failed else ""
         best = f"best {duration(self.best_us)}" if self.best_us < math.inf else best
-        failed = f"{self.failed} failed" * bool(self.failed)
+        failed = f"{self.failed} failed" if self.failed else ""
         return ", ".join(part for part in (best, self.baseline, failed) if part)
 
 
 class Progress:
+    """Shows each study's trials and best time as a sweep runs. Use it in a `with`."""
+
     def __init__(self, shown: bool = True) -> None:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
         title = Column(
@@ -77,13 +83,17 @@ class Progress:
             self._bars.stop()
 
     def note(self, text: str) -> None:
+        """Print a line above the bars."""
         if not self._console.quiet:
             self._console.print(text, soft_wrap=True, emoji=False)
 
     def add(
         self, key: str, title: str, limit: int | None, trials: Sequence[Trial], unread: int = 0
     ) -> None:
-        """`unread` counts stored trials that will come with the first update."""
+        """Give a study its bar.
+
+        `unread` counts stored trials that will come with the first update.
+        """
         bar = self._bars.add_task(
             title, total=limit, completed=(count := len(trials) + unread), standing=""
         )
@@ -94,7 +104,10 @@ class Progress:
             self.note(f"{title}: resuming after {count} trials")
 
     def update(self, key: str, trials: Sequence[Trial]) -> None:
-        """`trials` are the study's so far: those of the last call, and more."""
+        """Show a study's new trials.
+
+        `trials` are the study's so far: those of the last call, and more.
+        """
         standing = self._studies[key]
         improved = standing.follow(trials)
         if self._console.is_terminal:

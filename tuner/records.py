@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 
 
 def put(store: Store, value: object) -> str:
+    """Store a dataclass as a blob, and return its hash."""
     return store.put_blob(codec.dumps(value).encode())
 
 
 def put_sweep(store: Store, sweep: "Sweep") -> None:
+    """Store the sweep, with its defaults filled in."""
     resolved = sweep.model_dump()
     if sweep.search.sampler is not None and not isinstance(sweep.search.sampler, str):
         resolved["search"]["sampler"] = type(sweep.search.sampler).__name__
@@ -34,6 +36,7 @@ def put_sweep(store: Store, sweep: "Sweep") -> None:
 
 
 def put_plan(store: Store, plan: "Plan") -> None:
+    """Store a plan's studies and facts, in one transaction. Earlier studies keep their trials."""
     with store.transaction():
         _follow_metrics(store, plan)
         origins = [*plan.programs.values(), *(study.origin for study in plan.studies)]
@@ -80,18 +83,20 @@ def _follow_metrics(store: Store, plan: "Plan") -> None:
 
 
 def subject(store: Store) -> "Model":
+    """The program that the run tuned."""
     from tilefarm.tuner.plan.model_runner import Model
 
     return codec.loads(Model, store.blob(store.fact("subject")[0]))
 
 
 def programs(store: Store) -> dict[tuple[str, str], Program]:
-    """By target and card."""
+    """The program's dispatches, by target and card."""
     listed = store.fact("programs", [])
     return {(target, card): codec.loads(Program, store.blob(blob)) for target, card, blob in listed}
 
 
 def contests(store: Store) -> "dict[str, FlagComparison]":
+    """The stored comparisons of flag sets, by a hash of what each depends on."""
     from tilefarm.tuner.plan.flag_search import FlagComparison
 
     return {
@@ -105,6 +110,7 @@ def refuse_replayed(store: Store) -> None:
 
 
 def kernel(store: Store, trial: rows.Trial) -> Kernel:
+    """A trial's stored kernel. Raises InputError if it has none."""
     if trial.kernel is None:
         refuse_replayed(store)
         raise InputError(f"trial {trial.trial} has no kernel: {trial.status}: {trial.message}")

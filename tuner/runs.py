@@ -92,7 +92,7 @@ class Run:
             return optuna_study.rebuild(study.dispatch, study.choices, store.trials(study.key))[0]
 
     def encode(self, table: Table, format: str, **study: str | None) -> bytes:
-        """What `write` writes."""
+        """The bytes that `write` would put into a file."""
         if table not in ("trials", "best"):
             raise InputError(f"table should be 'trials' or 'best', not {table!r}")
         rows = self.select(table, **study)
@@ -204,6 +204,7 @@ def _matching(
     card: str | None = None,
     size: str | None = None,
 ) -> list[Study]:
+    """The studies with these names. If there are none, the error lists those that there are."""
     known = store.studies()
     found = [
         s

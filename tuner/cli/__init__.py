@@ -54,7 +54,7 @@ EXAMPLES = {
 
 
 def _percent(text: str) -> float:
-    """As a share. With no % sign, 0.05 could mean either 5% or 0.05%."""
+    """Read a percentage as a share. With no % sign, 0.05 could mean 5% or 0.05%, and is refused."""
     try:
         value = float(text.strip().removesuffix("%"))
     except ValueError:
@@ -87,14 +87,17 @@ def parser() -> argparse.ArgumentParser:
         )
         if "sweep" in takes:
             source = sub.add_mutually_exclusive_group(required=True)
-            source.add_argument("sweep", nargs="?", metavar="SWEEP.yaml" + "|DIR" * ("or" in takes))
+            metavar = "SWEEP.yaml|DIR" if "or" in takes else "SWEEP.yaml"
+            source.add_argument("sweep", nargs="?", metavar=metavar)
             source.add_argument("--example", metavar="NAME", help="a sweep that tilefarm ships")
         if "run" in takes:
             sub.add_argument("run", metavar="DIR", help="a run's folder")
         if "address" in takes:
             sub.add_argument("--address", metavar="RAY", help="a Ray cluster, as HOST:PORT or auto")
         if "table" in takes:
-            forms = ["table", "csv", "json", "parquet", *["t4"] * ("run" in takes)]
+            forms = ["table", "csv", "json", "parquet"]
+            if "run" in takes:
+                forms.append("t4")
             sub.add_argument("--format", choices=forms, help="default: by FILE's name, or table")
             sub.add_argument("-o", "--out", metavar="FILE", help="write to this file")
         if "study" in takes:
@@ -186,6 +189,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return the exit status. The user's errors get no traceback."""
     arguments = parser().parse_args(argv)
     try:
         # The other commands need libraries that a machine with only a worker's may lack.

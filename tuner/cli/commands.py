@@ -31,11 +31,12 @@ def _say(text: str) -> None:
 
 
 def _next(*words: object) -> None:
+    """Suggest the command to run next."""
     _say(f"\nNext: tilefarm {shlex.join(map(str, words))}")
 
 
 def _emit(arguments: Namespace, encode: Callable[[str], bytes], show: Callable[[], None]) -> None:
-    """A table, where and how `--out` and `--format` ask for it."""
+    """Write a table where and how `--out` and `--format` ask for it."""
     form = arguments.format or (
         writers.format_of(Path(arguments.out)) if arguments.out else "table"
     )
@@ -52,7 +53,10 @@ def _emit(arguments: Namespace, encode: Callable[[str], bytes], show: Callable[[
 
 
 def _show_best(found: runs.Run, table: pd.DataFrame) -> None:
-    """A generator's configs are too long for the table. A user's own are what they came for."""
+    """Print the winners.
+
+    A generator's configs are too long for the table. A user's own are what they came for.
+    """
     winners = [] if found.is_program else list(table["trial"].dropna())
     display.best(table, {trial: found.config(trial) for trial in winners})
 
@@ -60,7 +64,7 @@ def _show_best(found: runs.Run, table: pd.DataFrame) -> None:
 def init(arguments: Namespace) -> None:
     from tilefarm.tuner.cli import init_sweep
 
-    written = init_sweep.write(Path(arguments.file), arguments.out and Path(arguments.out))
+    written = init_sweep.write(Path(arguments.file), Path(arguments.out) if arguments.out else None)
     _say(f"Wrote {written}. Read it over, and fill in what it asks for.")
     _next("check", written)
 

@@ -50,7 +50,7 @@ _REMEDIES = {
 
 
 def remedy(problem: str) -> str:
-    """`problem` is one of a farm's `problems`, or the error of a job on a device."""
+    """What to do about one of a farm's `problems`, or a device's error. Empty if not known."""
     return next((text for pattern, text in _REMEDIES.items() if re.search(pattern, problem)), "")
 
 

@@ -47,7 +47,10 @@ def _rows(table: pd.DataFrame) -> list[Any]:
 
 
 def best(table: pd.DataFrame, configs: Mapping[int, Mapping[str, object]] = {}) -> None:
-    """`configs` are the winners', by trial, if they are to be shown."""
+    """Print a table of winners for each card.
+
+    `configs` are the winners', by trial, if they are to be shown.
+    """
 
     def line(row: Any, library: bool) -> list[object]:
         gain = Ratio(row["speedup"], row["speedup_low"], row["speedup_high"])
@@ -70,8 +73,8 @@ def best(table: pd.DataFrame, configs: Mapping[int, Mapping[str, object]] = {}) 
         libraries = [row["library"] for row in _rows(rows) if row.get("library")]
         header = ["dispatch", "size", "target", "trial", "baseline", "best", "speed-up (95%)"]
         header += [libraries[0], "best against it"] if libraries else []
-        header += ["roofline", "verdict", *["config"] * bool(configs)]
-        print(f"\n{card}" + ": replayed, not measured" * bool(rows["replayed"].any()))
+        header += ["roofline", "verdict", "config"] if configs else ["roofline", "verdict"]
+        print(f"\n{card}: replayed, not measured" if rows["replayed"].any() else f"\n{card}")
         _table(header, (line(row, bool(libraries)) for row in _rows(rows)))
         for note, noted in rows[rows["note"] != ""].groupby("note", sort=False):
             print(note if len(noted) == len(rows) else f"{', '.join(noted['dispatch'])}: {note}")
@@ -85,6 +88,8 @@ def _against_library(row: Any) -> list[object]:
 
 
 def trials(table: pd.DataFrame, more: Sequence[str] = ()) -> None:
+    """Print a row for each trial. `more` names further columns to show."""
+
     def line(row: Any) -> list[object]:
         settings = (
             f"{k[6:]}={v}" for k, v in row.items() if k.startswith("param_") and pd.notna(v)
@@ -103,6 +108,7 @@ def trials(table: pd.DataFrame, more: Sequence[str] = ()) -> None:
 
 
 def _extras(table: pd.DataFrame) -> list[str]:
+    """The columns that are shown whenever a run has them: metrics, and what preloading takes."""
     preloading = ["registers", "preload_length"] if "preload_length" in table else []
     return [name for name in table.columns if name.startswith("metric_")] + preloading
 
@@ -119,7 +125,8 @@ def comparison(found: Comparison) -> None:
         return [*(row[name] for name in plain), *times, change, row["verdict"], row["note"]]
 
     plain = ["dispatch", "size", "target", "kernel"]
-    plain += ["card"] * bool(found.table.duplicated(plain).any())
+    if found.table.duplicated(plain).any():
+        plain.append("card")
     header = [*plain, "before", "after", "change in time", "verdict", "note"]
     _table(header, map(line, _rows(found.table)))
     if found.differences.empty:
@@ -134,6 +141,7 @@ def devices(found: "Sequence[DeviceInfo]") -> None:
 
 
 def plan(planned: "Plan") -> None:
+    """Print what `tilefarm check` says of a sweep: its devices, studies and spaces."""
     from tilefarm.codegen.grid import Grid
     from tilefarm.codegen.space import Space
     from tilefarm.tuner.plan.dispatch_study import DispatchStudy

@@ -37,6 +37,8 @@ _VARIABLES = ("CUDA_", "NVIDIA_", "HIP_", "ROC", "HSA_", "AMD_", "GPU_", "IREE_"
 
 @dataclass
 class Step:
+    """One check, and how it went."""
+
     device: str  # empty for a step that is about no one device
     name: str
     verdict: str = "pass"  # or `FAIL`, or `skip`
@@ -46,6 +48,7 @@ class Step:
     figures: Figures = field(default_factory=dict)
 
     def fail(self, problem: str) -> None:
+        """Mark the step as failed, and look up what the user can do about it."""
         self.verdict, self.message = "FAIL", problem
         self.remedy = device_hints.remedy(problem) or device_hints.REPORT
 
@@ -78,6 +81,7 @@ class Report:
             self.path.write_text(json.dumps(whole, indent=2) + "\n")
 
     def failed(self, device: str | None = None) -> list[Step]:
+        """The steps that failed, on one device or on any."""
         return [s for s in self.steps if s.verdict == "FAIL" and device in (None, s.device)]
 
 
@@ -122,11 +126,13 @@ class Examination:
         self.info, self.report, self.benched = info, report, benched
 
     def _there(self, job: Callable[..., Figures], *args: object) -> Task[Figures]:
+        """Run a job on this very device."""
         call = partial(doctor_jobs.on, self.info.name, partial(job, *args))
         figures: Figures = yield Job(call, SECONDS, self.info.card, self.info.name)
         return figures
 
     def _take(self, step: Step, task: Task[Figures], say: Callable[[Figures], str]) -> Task[bool]:
+        """Run a step's task, and report it. `say` words its figures. True if it passed."""
         start = time.monotonic()
         try:
             step.figures |= yield from task
@@ -138,6 +144,7 @@ class Examination:
         return step.verdict == "pass"
 
     def _template(self, name: str, specimen: specimens.Specimen) -> Task[None]:
+        """Build, check and time one template's kernel; and on a GPU, compare with the emulator."""
         step, built = Step(self.info.name, f"template {name}"), list[Kernel]()
         step.figures = {"dispatch": specimen.dispatch.name, "config": specimen.config}
 
@@ -187,7 +194,10 @@ class Examination:
 
 
 def _problem(problem: str) -> Step:
-    """A kind of card that the machine does not have is no failure. A broken driver is one."""
+    """The step that reports a device which cannot be used.
+
+    A kind of card that the machine does not have is no failure. A broken driver is one.
+    """
     step = Step("", "devices")
     step.fail(problem)
     if device_hints.is_absence(problem):
@@ -236,7 +246,8 @@ def _sweep(report: Report, address: str | None) -> Step:
 
 
 def doctor(arguments: Namespace) -> None:
-    report = Report(arguments.out and Path(arguments.out))
+    """Examine every device, and run a tiny sweep. Raises TilefarmError if any step fails."""
+    report = Report(Path(arguments.out) if arguments.out else None)
     if arguments.address and _lacks(joining := Step("", "cluster"), {"ray": "ray"}):
         raise TilefarmError(f"--address needs Ray: {joining.message}")
     with farm_for_short_work(arguments.address) as farm:

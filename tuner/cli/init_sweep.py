@@ -63,7 +63,10 @@ _SIZES = "sizes: [{{{}}}]  # Each entry gets its own winner, and may have a `wei
 
 
 def write(file: Path, out: Path | None = None) -> Path:
-    """`file` is a model, a kernel, or the sweep itself. Nothing is ever overwritten."""
+    """Write a first sweep, and return its path.
+
+    `file` is a model, a kernel, or the sweep itself. Nothing is ever overwritten.
+    """
     subject: Path | None = file
     if file.suffix.lower() in SWEEPS:
         if out:
@@ -95,16 +98,14 @@ def _neighbour(sweep: Path) -> Path | None:
 
 
 def _word(text: str) -> str:
-    """As YAML that is read back as this text."""
-    plain = re.fullmatch(r"[A-Za-z_][\w./-]*", text) and text.lower() not in (
-        "null",
-        "true",
-        "false",
-    )
+    """A text as YAML that is read back as the same text."""
+    reserved = text.lower() in ("null", "true", "false")
+    plain = re.fullmatch(r"[A-Za-z_][\w./-]*", text) and not reserved
     return text if plain else json.dumps(text, ensure_ascii=False)
 
 
 def _model(path: Path | None, named: str) -> str:
+    """The text of a sweep over a model, with the dynamic dimensions of an ONNX model listed."""
     names = {
         label: f"{_word(label)}: {1 if axis == 0 else 128}"
         for argument in (onnx_model.arguments(path) if path and path.suffix == ".onnx" else ())
@@ -120,6 +121,7 @@ def _model(path: Path | None, named: str) -> str:
 
 
 def _kernel(path: Path, named: str) -> str:
+    """The text of a sweep over a kernel, with its arguments guessed from its signature."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(READ_BYTES)
     kernel, *others = signature.signatures(text, path.suffix) or [Signature(path.stem, [])]
@@ -155,10 +157,11 @@ def _argument(argument: SignatureArgument, shape: str) -> str:
     dtype = argument.dtype or "float32"
     rest = f"value: {'SIZE' if 'int' in dtype else 1.0}"
     if argument.array:
-        rest = f"shape: [{shape}]" + ", access: inout" * argument.written
+        rest = f"shape: [{shape}], access: inout" if argument.written else f"shape: [{shape}]"
     doubt = "" if argument.dtype else "  # The type is a guess."
     return f"{{name: {_word(argument.name)}, dtype: {dtype}, {rest}}}{doubt}"
 
 
 def _around(value: int) -> list[int]:
+    """A few values to try for a macro, its own first."""
     return {0: [0, 1], 1: [1, 2, 4]}.get(value, [value, value // 2, value * 2])

@@ -10,12 +10,14 @@ from tilefarm.tuner.search import optuna_study
 
 
 def application(folder: StrPath) -> WSGIApplication:
+    """The WSGI application of optuna-dashboard, with the run's studies as they are now."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = optuna.storages.InMemoryStorage()
     with Store(folder) as store:
         for study in store.studies():
             name = ", ".join(study.names.values())
-            name += " (replayed)" * study.replayed
+            if study.replayed:
+                name += " (replayed)"
             rebuilt = optuna_study.rebuild(name, study.choices, store.trials(study.key))[0]
             copy = storage.create_new_study(rebuilt.directions, name)
             for trial in rebuilt.get_trials(deepcopy=False):

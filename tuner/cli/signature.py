@@ -25,6 +25,8 @@ _NESTED = r"((?:[^()]|\([^()]*\))*)"  # an argument list, with one level of pare
 
 @dataclass(frozen=True)
 class SignatureArgument:
+    """What a declaration shows of one of a kernel's parameters."""
+
     name: str
     dtype: str | None  # None where the text does not say
     array: bool
@@ -33,12 +35,14 @@ class SignatureArgument:
 
 @dataclass(frozen=True)
 class Signature:
+    """A function's name and parameters, as its text declares them."""
+
     name: str
     arguments: list[SignatureArgument]
 
 
 def signatures(text: str, suffix: str) -> list[Signature]:
-    """Of the functions that could be the kernel."""
+    """The signatures of the functions that could be the kernel."""
     if suffix == ".ll":
         read, lists = _llvm, llvm_ir.parameters(text)
     elif suffix == ".ptx":
@@ -54,6 +58,7 @@ def signatures(text: str, suffix: str) -> list[Signature]:
 
 
 def _c_parameters(text: str, on_gpu: bool) -> dict[str, str]:
+    """The list of parameters of each `__global__` function, or on a CPU each public `void` one."""
     text = re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", "", text, flags=re.S)
     text = re.sub(rf"__launch_bounds__\s*\({_NESTED}\)", "", text)
     start = r"__global__[\w\s]*?" if on_gpu else r"^(?![^\n(]*\bstatic\b)[^\n(#]*?\bvoid\s+"
@@ -84,7 +89,7 @@ def _llvm(text: str, position: int) -> SignatureArgument:
 
 
 def _ptx(text: str, position: int) -> SignatureArgument:
-    """PTX need not tell an address from any other 64-bit integer."""
+    """Read a parameter of PTX, which need not tell an address from any other 64-bit integer."""
     kind = re.search(r"\.([bsuf])(8|16|32|64)\b", text)
     if not kind or kind[0] in (".u64", ".b64"):
         return SignatureArgument(f"arg{position}", None, True, True)

@@ -35,6 +35,7 @@ def refusals(
 def _refusal(
     store: Store, runner: ModelRunner, studies: Sequence[Study], site: Site, trial: Trial
 ) -> Task[str]:
+    """Why one trial must stay out, or nothing. It is checked at launches that it has not met."""
     program, sizes, dispatch = runner.program, runner.subject.sizes, site.dispatch
     assert dispatch
     if not generators.is_iree(trial.generator) and site.realigned() != site:

@@ -25,6 +25,8 @@ FILES = {"json": "winners.json", "header": "winners.h"}
 
 @dataclass(frozen=True)
 class Winner:
+    """The config to use for one kernel at one size on one card, as an export lists it."""
+
     kernel: str
     target: str
     card: str
@@ -53,7 +55,10 @@ def export(
     size: str | None = None,
     trials: Sequence[int] = (),
 ) -> Path:
-    """`out` is the file to write if it has an ending, or else a folder for it. Returns the file."""
+    """Write the winners as JSON or as a C header.
+
+    `out` is the file to write if it has an ending, or else a folder for it. Returns the file.
+    """
     if format not in FILES:
         raise InputError(f"there is no format {format!r}. {suggest(format, ['iree', *FILES])}")
     found = winners(store, target, card, size, trials)
@@ -71,7 +76,7 @@ def export(
 def winners(
     store: Store, target: str | None, card: str | None, size: str | None, trials: Sequence[int]
 ) -> list[Winner]:
-    """A trial that is named stands in for its study's winner."""
+    """The winner of each chosen study and size. A trial that is named stands in for its own."""
     rows = [(study, label) for study in store.studies() for label in study.sizes]
     for what, asked in (("target", target), ("card", card), ("size", size)):
         options = [label if what == "size" else getattr(study, what) for study, label in rows]
@@ -89,6 +94,7 @@ def winners(
 
 
 def _winner(store: Store, study: Study, label: str, trial: Trial | None) -> Winner | None:
+    """The row for `trial`, or else for the study's winner or leader. None if it has neither."""
     final, leader = store.final(study.key), store.standing(study.key)[2]
     if trial is None:
         if not (number := final.trial if final else leader):
@@ -172,6 +178,7 @@ static inline double tilefarm_ratio(double a, double b) {
 
 
 def _table(name: str, found: Sequence["Winner"]) -> str:
+    """The C text for one kernel: a struct, an array of its winners, and the function that picks."""
     sizes = _identifiers((key for winner in found for key in winner.size), "size_")
     parameters = _identifiers((key for winner in found for key in winner.config), "param_")
     columns = {key: [getattr(w, key) for w in found] for key in ("card", "target", "verdict")}
@@ -197,6 +204,7 @@ def _table(name: str, found: Sequence["Winner"]) -> str:
 
 
 def header(found: Sequence["Winner"]) -> str:
+    """A C header with the winners of each kernel."""
     kernels = defaultdict(list)
     for winner in found:
         kernels[winner.kernel].append(winner)

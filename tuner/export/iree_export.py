@@ -26,7 +26,7 @@ CONVERTED = "model.mlirbc"
 
 @dataclass(frozen=True)
 class Exported:
-    """One target's folder."""
+    """What was written for one target, and what was shown of it."""
 
     folder: Path
     target: str
@@ -39,6 +39,8 @@ class Exported:
 
 @dataclass(frozen=True)
 class _Choice:
+    """The trials that go into one target's export, and the notes on those that do not."""
+
     trials: dict[str, Trial]  # by dispatch
     notes: list[str]
     automatic: bool  # The user named no trial and no size, so whatever does not help is left out.
@@ -47,6 +49,7 @@ class _Choice:
     failed: dict[str, dict[str, Trial]]
 
     def leave_out(self, name: str, why: str) -> None:
+        """Keep IREE's kernel for a dispatch. That is an error if the user named its trial."""
         number = self.trials.pop(name).trial
         if name in self.named:
             raise InputError(f"trial {number} cannot be exported: {why}")
@@ -55,6 +58,7 @@ class _Choice:
 
 
 def export(store: Store, out: Path, selection: Selection, farm: Farm) -> list[Exported]:
+    """Write a folder for each chosen target, once its program has been built and compared."""
     subject, studies = records.subject(store), store.studies()
     check("size", selection.size, (size.label for size in subject.sizes))
     forced = named_trials(store, studies, selection.trials)
@@ -104,6 +108,7 @@ def _record(folder: Path, results: Sequence[Exported]) -> None:
 def _choose(
     store: Store, studies: Sequence[Study], named: dict[str, Trial], size: str | None
 ) -> _Choice:
+    """For each dispatch, the trial that the user named, or else its winner."""
     chosen, notes = dict(named), []
     for dispatch in dict.fromkeys(s.dispatch for s in studies if s.dispatch not in named):
         winner, slower = selection.choose_winner(
@@ -183,6 +188,7 @@ def _prove(
 
 
 def _write(store: Store, runner: ModelRunner, folder: Path, card: str, choice: _Choice) -> Exported:
+    """Prove one target's choice, and write its folder."""
     subject, program, trials, notes = runner.subject, runner.program, choice.trials, choice.notes
     tuned, comparisons = _prove(store, runner, choice)
     kernels = _kernels(store, choice)

@@ -13,7 +13,7 @@ from tilefarm.tuner.plan import model_source
 
 @dataclass(frozen=True)
 class Verdict:
-    """On one target's folder."""
+    """Whether one target's folder of an export still applies to its program."""
 
     folder: Path
     stale: dict[str, str]  # the entries that no longer apply, and why
@@ -22,7 +22,7 @@ class Verdict:
 
 
 def _mlir(folder: Path, name: str | None, local: Farm) -> tuple[bytes, str]:
-    """Of the file `name`, or else of the file that the export was made from."""
+    """The MLIR and the name of the file `name`, or else of the one that was tuned."""
     manifest = bundle.read_manifest(folder)
     name = name or manifest.get("input", "")
     path = model_source.locate(name, Path(name))
@@ -32,6 +32,7 @@ def _mlir(folder: Path, name: str | None, local: Farm) -> tuple[bytes, str]:
 
 
 def compile_with(folder: Path, name: str) -> bytes:
+    """The `.vmfb` of the program in the file `name`, built with one target's export."""
     with LocalFarm() as local:
         build = partial(bundle.build, folder.absolute(), *_mlir(folder, name, local))
         built: bundle.Built = local.call(Job(build, tools.COMPILE_SECONDS))
@@ -39,7 +40,7 @@ def compile_with(folder: Path, name: str) -> bytes:
 
 
 def verify(out: Path, name: str | None) -> list[Verdict]:
-    """`out` is a whole export, or one target's folder."""
+    """A verdict for each target of `out`, which is a whole export or one target's folder."""
     verdicts = []
     with LocalFarm() as local:
         for folder in sorted(path.parent for path in out.glob(f"*/{bundle.MANIFEST}")) or [out]:

@@ -14,6 +14,8 @@ from tilefarm.workers.timing import sampling
 
 @dataclass(frozen=True)
 class Selection:
+    """What the user asks of an export. Each part that is left out is chosen for them."""
+
     target: str | None = None
     card: str | None = None
     size: str | None = None
@@ -21,11 +23,13 @@ class Selection:
 
 
 def check(what: str, asked: str | None, options: Iterable[str]) -> None:
+    """Refuse a target, a card or a size that the run does not have."""
     if asked is not None and asked not in (known := list(options)):
         raise InputError(f"the run has no {what} {asked!r}. {suggest(asked, known)}")
 
 
 def exportable(store: Store, number: int) -> Trial:
+    """The trial with this number. Raises InputError if it failed."""
     if not (trial := store.trial(number)).passed:
         why = f"{trial.status}: {trial.message}"
         raise InputError(f"trial {number} failed, and cannot be exported: {why}")
@@ -35,7 +39,7 @@ def exportable(store: Store, number: int) -> Trial:
 def named_trials(
     store: Store, studies: Sequence[Study], numbers: Sequence[int]
 ) -> list[tuple[Study, Trial]]:
-    """At most one for each dispatch and target."""
+    """The trials that the user named, with their studies: one at most for a dispatch's target."""
     by_key = {study.key: study for study in studies}
     found: dict[tuple[str, str], tuple[Study, Trial]] = {}
     for trial in (exportable(store, number) for number in numbers):
@@ -51,7 +55,10 @@ def named_trials(
 def programs_for(
     store: Store, selection: Selection, named: set[tuple[str, str]]
 ) -> dict[tuple[str, str], Program]:
-    """With trials named, only their targets are exported."""
+    """The programs to export, by target and card.
+
+    With trials named, only their targets are exported.
+    """
     programs = records.programs(store)
     for position, wanted in enumerate((selection.target, selection.card)):
         check(("target", "card")[position], wanted, (pair[position] for pair in programs))

@@ -19,6 +19,7 @@ PROFILES = 3  # of each build, in turns; a dispatch's fastest counts
 
 
 def build(runner: ModelRunner, kernels: Mapping[str, Kernel]) -> bytes:
+    """The program with these kernels in it, compiled through an export in a temporary folder."""
     subject = runner.subject
     with tempfile.TemporaryDirectory() as scratch:
         bundle.write(Path(scratch), *bundle.contents(runner.program, kernels, Path(scratch)))

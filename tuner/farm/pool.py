@@ -22,6 +22,12 @@ PROBE_SECONDS = 120
 
 
 class Farm(Slots):
+    """A pool of workers that runs tasks. Use it in a `with`.
+
+    A subclass says where the workers are, and how a job reaches one. Retries and health checks are
+    the same for all.
+    """
+
     probe: Callable[..., Any] = staticmethod(jobs.probe)
 
     def __init__(self) -> None:
@@ -42,7 +48,8 @@ class Farm(Slots):
         """Find the devices of these kinds, and make a slot of each."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End every worker."""
 
     def expect(self, devices: Sequence[DeviceInfo]) -> None:
         """Where devices can come back, `discover` will list these cards even if they are away."""
@@ -69,6 +76,7 @@ class Farm(Slots):
         return [device for device in devices if device not in unknown]
 
     def call(self, job: Job) -> Any:
+        """Run one job, and return its result or raise its error."""
         return self.run([single(job)])[0]
 
     def run(

@@ -15,24 +15,28 @@ Ended = list[tuple[Slot, Result]]
 
 @dataclass
 class _Call:
+    """A job that is under way on an actor, and the ping that is out to it, if any."""
+
     slot: Slot
     heard: float  # when its worker last gave a sign of life
     ping: Any = None
 
 
 class Actors:
+    """Sends jobs to Ray actors, collects their results, and notices those that will not come."""
+
     def __init__(self, connected: Callable[[], Any]) -> None:
         """`connected` gives the module `ray`, ready for use."""
         self._connected = connected
         self._calls: dict[Any, _Call] = {}
 
     def submit(self, slot: Slot, parcel: Parcel, seconds: float) -> None:
-        """A slot's actor starts with its first job."""
+        """Start a job on a slot's actor. The actor itself starts with its first job."""
         heard, (job, large) = time.monotonic(), parcel
         if slot.worker is None:
             # The machine's locks share out its devices and cores, so the actor claims none.
             actor = self._pinned(slot.node, Worker, max_concurrency=2, enable_task_events=False)
-            slot.worker = actor.remote(slot.device and slot.device.identity)
+            slot.worker = actor.remote(slot.device.identity if slot.device else None)
             heard += START_SECONDS
         self._calls[slot.worker.run.remote(job, seconds, large)] = _Call(slot, heard)
 
@@ -42,6 +46,7 @@ class Actors:
         self._calls[pending] = _Call(slot, time.monotonic() + START_SECONDS)
 
     def _pinned(self, node: str, code: Any, **options: object) -> Any:
+        """A class or a function as a Ray remote that runs only on this node."""
         ray = self._connected()
         node = node or ray.get_runtime_context().get_node_id()
         strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
@@ -83,11 +88,13 @@ class Actors:
         return lost
 
     def _lose(self, pending: Any, why: str) -> tuple[Slot, Result]:
+        """Give a call up, and end its actor."""
         slot = self._calls.pop(pending).slot
         self.dismiss(slot)
         return slot, WorkerLost(why)
 
     def dismiss(self, slot: Slot) -> None:
+        """End a slot's actor. Its next job gets a new one."""
         if slot.worker is not None:
             self._connected().kill(slot.worker)
             slot.worker = None

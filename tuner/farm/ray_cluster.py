@@ -29,7 +29,10 @@ OBJECT_STORE_BYTES = 256 << 20
 
 @contextlib.contextmanager
 def connection(address: str | None, workers: int) -> Iterator[None]:
-    """A Ray that the caller's program has already started is used as it is, and left running."""
+    """Within this, Ray is connected to the cluster at `address`, or to one on this machine.
+
+    A Ray that the caller's program has already started is used as it is, and left running.
+    """
     with mock.patch.dict(os.environ, _ALWAYS if address else _ALWAYS | _EMBEDDED):
         import ray
 
@@ -57,6 +60,7 @@ def _join(address: str) -> None:
 
 
 def _start(workers: int, folder: str) -> None:
+    """Start a Ray for this process alone, which contacts no other machine."""
     import ray
     from ray._private import node, ray_constants
 

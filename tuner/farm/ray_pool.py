@@ -25,6 +25,8 @@ PROBES = 3  # of a node, if its worker is lost
 
 @dataclass
 class _Node:
+    """A live node of the cluster, and what its probe has found."""
+
     host: str
     cores: int
     devices: list[DeviceInfo] = field(default_factory=list)
@@ -32,7 +34,10 @@ class _Node:
 
 
 class RayFarm(Farm):
-    """With no address, Ray starts inside this process once there is a job for it."""
+    """A farm whose workers are Ray actors.
+
+    With no address, Ray starts inside this process once there is a job for it.
+    """
 
     silence_seconds = 60.0  # A busy worker that answers no ping for this long is lost.
 
@@ -48,6 +53,7 @@ class RayFarm(Farm):
         self._tended = 0.0
 
     def _connected(self) -> Any:
+        """The module `ray`, which is started or joined on the first call."""
         if self._ray is None:
             self._stack.enter_context(ray_cluster.connection(self._address, len(self.slots)))
             import ray
@@ -100,6 +106,7 @@ class RayFarm(Farm):
         return mine
 
     def _follow_nodes(self) -> None:
+        """Drop the slots of nodes that have left, and greet those that are new."""
         if not self._address:
             return
         alive = {node["NodeID"]: node for node in self._connected().nodes() if node["Alive"]}
@@ -132,6 +139,7 @@ class RayFarm(Farm):
         self._actors.submit_bare(scout, versions)
 
     def _scouted(self, scout: Slot, result: Result | str) -> None:
+        """Take a new node's answer: its versions first, and then its devices."""
         greeted, node = self._scouts.pop(scout), self._nodes.get(scout.node)
         self._actors.dismiss(scout)
         if node is None:
@@ -154,6 +162,7 @@ class RayFarm(Farm):
         self.report(node.host, "refused", f"left out: {why}")
 
     def _admit(self, key: str, devices: list[DeviceInfo]) -> None:
+        """Give a node its compilers, and its devices their slots."""
         node = self._nodes[key]
         node.devices = devices
         self.slots += [Slot(None, node=key) for _ in range(min(node.cores or 1, MOST_COMPILERS))]
@@ -175,4 +184,5 @@ class RayFarm(Farm):
 
 
 def farm_for_short_work(address: str | None) -> Farm:
+    """The cluster's farm if there is an address, and otherwise one that spares Ray's start."""
     return RayFarm(address) if address else LocalFarm()

@@ -27,6 +27,8 @@ BUSY_SECONDS = 0.02  # The longest that tasks run before free devices are looked
 
 @dataclass(eq=False)
 class _Waiting:
+    """A job that is queued or running, and the task that waits for it."""
+
     task: Task[Any] | None  # None once nobody waits for it
     job: Job
     deaths: float = 0
@@ -34,6 +36,11 @@ class _Waiting:
 
 
 class Scheduler:
+    """Runs tasks in one thread, and gives the jobs that they yield to a farm's workers.
+
+    A job whose worker is lost is tried again, on another worker if there is one.
+    """
+
     def __init__(self, farm: Slots) -> None:
         self._farm = farm
         self._queues: dict[str | None, deque[_Waiting]] = defaultdict(deque)  # by card
@@ -46,6 +53,7 @@ class Scheduler:
         self._alive = 0
 
     def run(self, tasks: Iterable[Task[Any]], more: Callable[[], Task[Any] | None]) -> list[Any]:
+        """See `Farm.run`."""
         self._results = dict.fromkeys(tasks)
         for task in self._results:
             self._start(task)
@@ -56,7 +64,8 @@ class Scheduler:
                     return list(self._results.values())
                 self._assign()
                 self._watch_deserted()
-                for slot, result in self._farm.results(POLL_SECONDS * (idle and not self._ready)):
+                seconds = POLL_SECONDS if idle and not self._ready else 0
+                for slot, result in self._farm.results(seconds):
                     self._ended(slot, result)
                 self._assign()
         finally:
@@ -84,6 +93,7 @@ class Scheduler:
         return False
 
     def _advance(self, task: Task[Any], step: Callable[[], Any]) -> None:
+        """Run a task until it ends or waits, and queue the job that it yields."""
         try:
             wanted = step()
         except StopIteration as end:
@@ -98,6 +108,7 @@ class Scheduler:
             queue.append(_Waiting(task, wanted))
 
     def _answer(self, waiting: _Waiting, result: bytes | TilefarmError) -> None:
+        """Resume a job's task with its result, or raise its error there."""
         if task := waiting.task:
             if isinstance(result, bytes):
                 self._ready.append((task, partial(task.send, pickle.loads(result))))
@@ -105,6 +116,7 @@ class Scheduler:
                 self._ready.append((task, partial(task.throw, result)))
 
     def _assign(self) -> None:
+        """Give each free worker a job, or the health check that it must pass first."""
         farm = self._farm
         # Workers that are up go first, so that no more are started than the work needs.
         free = sorted((s for s in farm.slots if s not in self._running), key=lambda s: not s.ready)
@@ -124,6 +136,7 @@ class Scheduler:
                 farm.submit(slot, call, waiting.job.seconds)
 
     def _pick(self, slot: Slot, queue: deque[_Waiting]) -> _Waiting | None:
+        """The first job in the queue, but not one that failed here if another can take it."""
         for waiting in queue:
             if waiting.avoid is not slot or self._farm.capacity(slot.card) == 1:
                 queue.remove(waiting)
@@ -131,11 +144,13 @@ class Scheduler:
         return None
 
     def _examine(self, slot: Slot) -> None:
+        """Start a worker's health check."""
         self._running[slot] = None
         call = partial(self._farm.examine, slot.device) if slot.device else os.getpid
         self._farm.submit(slot, call, self._farm.check_seconds)
 
     def _ended(self, slot: Slot, result: Result) -> None:
+        """Take a worker's result. A failure on a device waits for that device's health check."""
         waiting = self._running.pop(slot)
         if waiting is None:
             self._examined(slot, result)
@@ -151,6 +166,7 @@ class Scheduler:
             self._answer(waiting, result)
 
     def _examined(self, slot: Slot, result: Result) -> None:
+        """Take the result of a health check, and settle the blame for the job before it."""
         present = slot in self._farm.slots
         if isinstance(result, bytes):
             if not slot.usable:
@@ -171,6 +187,7 @@ class Scheduler:
             self._retry(waiting, slot, failure)
 
     def _retry(self, waiting: _Waiting, slot: Slot, failure: JobFailed) -> None:
+        """Queue a job again after its worker failed, unless too many have failed under it."""
         waiting.deaths += 1 if slot in self._farm.slots else NODE_DEATH
         waiting.avoid = slot
         if waiting.deaths >= DEATHS:
@@ -180,6 +197,7 @@ class Scheduler:
             self._queues[waiting.job.card].appendleft(waiting)
 
     def _watch_deserted(self) -> None:
+        """Fail the jobs of a card that has had no device for longer than the farm's patience."""
         farm, now = self._farm, time.monotonic()
         usable = [slot for slot in farm.slots if slot.usable]
         for name in self._pinned.keys() - {slot.name for slot in usable}:

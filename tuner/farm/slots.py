@@ -31,6 +31,7 @@ class Slot:
         self.name = self.device.name if self.device else "a compiler"
 
     def serves(self, job: Job) -> bool:
+        """Whether this is the kind of worker that the job needs."""
         return job.card == self.card
 
 
@@ -48,11 +49,12 @@ class Slots(ABC):
         self.report: Callable[[str, str, str], None] = lambda *_: None
 
     @abstractmethod
-    def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None: ...
+    def submit(self, slot: Slot, call: Callable[[], Any], seconds: float) -> None:
+        """Start a call on a slot that is free. Its result will come from `results`."""
 
     @abstractmethod
     def results(self, seconds: float) -> list[tuple[Slot, Result]]:
-        """Of the submitted jobs that have ended. If none has, wait about this long for one."""
+        """The submitted jobs that have ended. If none has, wait about this long for one."""
 
     def capacity(self, card: str | None) -> int:
         """How many usable devices a card has. None counts the compilers."""

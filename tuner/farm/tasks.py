@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Job:
-    """With a `card`, `call` runs on a device of that card, and is given the device as `info`."""
+    """A call for a worker to run, within `seconds`.
+
+    With a `card`, `call` runs on a device of that card, and is given the device as `info`.
+    """
 
     call: Callable[..., Any]
     seconds: float
@@ -32,11 +35,13 @@ class Future(Generic[T]):
         self._kept: list[T] = []
 
     def keep(self, value: T) -> None:
+        """Set the value, and wake the tasks that wait for it."""
         self._kept.append(value)
         for wake in self.waiters:
             wake()
 
     def wait(self) -> "Task[T]":
+        """The value, once there is one. Use it with `yield from`."""
         if not self._kept:
             yield self
         return self._kept[0]
@@ -46,4 +51,5 @@ Task = Generator[Job | Future[Any], Any, T]
 
 
 def single(job: Job) -> Task[Any]:
+    """The task that runs one job, and returns its result."""
     return (yield job)

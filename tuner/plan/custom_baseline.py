@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def install(file: SweepFile, studies: "Sequence[DispatchStudy]", farm: Farm) -> list[str]:
-    """Give it to each study of its dispatch on a target that it is for. Returns notes."""
+    """Give the sweep's `baseline` to each study that it is for. Returns notes for the user."""
     section = file.sweep.baseline
     assert section
     recipe, notes = spec.read(file, "baseline", section), []

@@ -30,7 +30,10 @@ from tilefarm.workers.jobs import Outcome, Problem
 
 @dataclass(frozen=True)
 class CustomBaseline:
-    """Calling it builds it. It takes the dispatch's bindings, and then `constants`."""
+    """A user's own kernel that is a dispatch's baseline.
+
+    Calling it builds it. It takes the dispatch's bindings, and then `constants`.
+    """
 
     recipe: Recipe
     target: Target
@@ -45,6 +48,8 @@ class CustomBaseline:
 
 @dataclass(kw_only=True, eq=False)
 class DispatchStudy(Study):
+    """The search for one dispatch's kernel, at one launch and on one card."""
+
     program: Program
     site: Site
     families: list[Family]  # before the sweep's `space` chose among them
@@ -53,6 +58,7 @@ class DispatchStudy(Study):
 
     @cached_property
     def _built(self) -> list[object]:
+        """All that the dispatch's kernels are built from, apart from their configs."""
         versions = [*generators.revision(self.families), importlib.metadata.version("llvmlite")]
         return [self.site.source, self.program.flags, self.program.iree_version, *versions]
 
@@ -125,6 +131,7 @@ class DispatchStudy(Study):
 def studies_of(
     file: SweepFile, subject: Model, extracted: bool, program: Program, site: Site, card: str
 ) -> list[Study]:
+    """One study for each distinct launch of a dispatch. Raises Unsupported if it has no space."""
     # With no device, nothing can check IREE's kernels; an extracted file may be where IREE is not.
     with_iree = card != EMULATOR and not extracted
     families = generators.families(site, program, with_iree, file.sweep.space)

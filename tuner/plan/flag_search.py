@@ -12,7 +12,10 @@ LEFT_BY_NATIVE, LEFT_BY_IREE = 0.5, 0.85
 
 @dataclass(frozen=True)
 class FlagComparison:
-    """The first set is the sweep's `flags` alone."""
+    """The untuned times of several sets of flags on one card, and the set that is tuned.
+
+    The first set is the sweep's `flags` alone.
+    """
 
     card: str
     flags: tuple[tuple[str, ...], ...]  # whole, with the target's
@@ -24,6 +27,7 @@ class FlagComparison:
         return self.untuned_us.index(min(self.untuned_us))
 
     def label(self, position: int) -> str:
+        """The flags that one set adds to the first, for a message."""
         return " ".join(self.flags[position][len(self.flags[0]) :]) or "the default flags"
 
 
@@ -32,8 +36,11 @@ def _left(site: Site) -> float:
 
 
 def compare_flags(runner: ModelRunner, programs: Sequence[Program]) -> FlagComparison:
-    """The most promising set is not always the fastest untuned: IREE's data tiling, for one, makes
-    dispatches that the `native` generator cannot improve."""
+    """Time the program under each set of flags, and choose the one to tune.
+
+    The most promising set is not always the fastest untuned: IREE's data tiling, for one, makes
+    dispatches that the `native` generator cannot improve.
+    """
     modules = [runner.untuned(program.flags) for program in programs]
     sizes, totals, hopes = runner.subject.sizes, [0.0] * len(programs), []
     for size in sizes:

@@ -19,13 +19,18 @@ FLOPS_PER_BYTE = {"vector": 20, "matrix": 200}  # about where current devices' r
 
 @dataclass(frozen=True)
 class Ranking:
+    """A program's dispatches on one card, the costliest first, and how that was found."""
+
     title: str
     method: str
     rows: list[tuple[str, int, float | None]]  # dispatch, calls, share of the whole if known
 
 
 def rank(plan: Plan, farm: Farm) -> list[Ranking]:
-    """For each card, at the sweep's weightiest size. A program of one dispatch has no ranking."""
+    """Where the program's time goes.
+
+    For each card, at the sweep's weightiest size. A program of one dispatch has no ranking.
+    """
     if not plan.subject:
         return []
     size, found = plan.subject.weightiest, []
@@ -65,7 +70,7 @@ def estimate(site: Site, program: Program, size: Size) -> float | None:
         return None
     try:
         launches = [call.launch(size.leaves()) for call in site.calls]
-    except Unsupported:
+    except Unsupported:  # The plan says why this dispatch is not tuned.
         return None
     demands = (peaks.demand(site.dispatch, launch, program.target) for launch in launches)
     return sum(max(each.bytes, each.flops / FLOPS_PER_BYTE[each.unit]) for each in demands)

@@ -23,7 +23,7 @@ BASE_ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Other:
-    """A launch to check at."""
+    """A launch that no study is tuned for, at which a finalist must be right too."""
 
     label: str
     launch: Launch
@@ -31,7 +31,7 @@ class Other:
 
 
 def tuned(site: Site, dispatch: Dispatch, size: Size) -> Launch:
-    """A dispatch that is launched from several places is tuned for its largest launch."""
+    """The launch that is tuned at a size. Of a dispatch's several calls, that is the largest."""
     launches = [call.launch(size.leaves()) for call in site.calls]
     return max(launches, key=partial(case.footprint, dispatch))
 
@@ -62,7 +62,10 @@ def _work(dispatch: Dispatch, launch: Launch) -> Hashable:
 
 
 def _kind(dispatch: Dispatch, launch: Launch) -> Hashable:
-    """Launches of one kind differ only in where their buffers lie, in ways that no code sees."""
+    """What tells launches apart for a check.
+
+    Launches of one kind differ only in where their buffers lie, in ways that no code sees.
+    """
     starts = (region.start for region in case.regions(dispatch, launch))
     places = ((start % BASE_ALIGNMENT, start == 0, start >= 2**31) for start in starts)
     return _work(dispatch, launch), *places
@@ -73,8 +76,9 @@ def _odd(
 ) -> list[tuple[str, dict[Expr, int]]]:
     """The smallest of the odd sizes that the program allows, and the largest that is cheap."""
     first, found = sizes[0], list[tuple[str, dict[Expr, int]]]()
-    groups = _dimensions(arguments, sizes)
-    for base in ODD_SIZES if groups else ():
+    if not (groups := _dimensions(arguments, sizes)):
+        return []
+    for base in ODD_SIZES:
         for step in STEPS:
             values = {name: (base + 2 * i) * step for i, name in enumerate(groups)}
             leaves = first.leaves() | {n: values[name] for name in groups for n in groups[name]}
@@ -105,6 +109,7 @@ def _dimensions(arguments: Sequence[Argument], sizes: Sequence[Size]) -> dict[st
 
 
 def _affordable(dispatch: Dispatch, launch: Launch, cheap: bool) -> bool:
+    """Whether a launch fits in memory; or, with `cheap`, whether it is also quick to check."""
     points = math.prod(launch.value(loop.extent) for loop in dispatch.loops)
     terms = sum(launch.value(reduction.args[0].extent) for reduction in dispatch.reductions)
     if not cheap:

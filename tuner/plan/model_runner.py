@@ -35,6 +35,8 @@ class Model:
 
 @dataclass(frozen=True)
 class ModelRunner:
+    """Builds the whole program on this machine, and runs it on a device of one card."""
+
     subject: Model
     program: Program
     local: Farm  # compiles
@@ -47,15 +49,18 @@ class ModelRunner:
         return replace(self, subject=replace(self.subject, sizes=sizes))
 
     def compile(self, call: Callable[[], Any]) -> Any:
+        """Run a compiler's call in a child process on this machine."""
         return self.local.call(Job(call, tools.COMPILE_SECONDS))
 
     def untuned(self, flags: Sequence[str]) -> bytes:
+        """The program as IREE alone builds it with these flags."""
         subject = self.subject
         return bytes(
             self.compile(partial(tools.iree_compile, subject.source, flags, subject.name)).data
         )
 
     def _run(self, function: Callable[..., Any], size: Size, *args: object) -> Any:
+        """Call `function` on the device, with `args` and then the program's inputs at `size`."""
         try:
             weights = {
                 scope: Path(path).read_bytes() for scope, path in self.subject.parameters.items()
@@ -66,7 +71,7 @@ class ModelRunner:
         return self.farm.call(Job(partial(function, *args, call), RUN_SECONDS, self.card))
 
     def profile(self, module: bytes, size: Size) -> dict[str, profile.Usage]:
-        """By the name of each dispatch that was launched."""
+        """Run a build, and return each launched dispatch's usage, by its name."""
         usage = self._run(profile.profile, size, module)
         sites = self.program.sites if self.program.target.kind == "cuda" else ()
         names = {nvptx.symbol_of(site.name): site.name for site in sites}
@@ -79,7 +84,10 @@ class ModelRunner:
     def compare(
         self, untuned: bytes, tuned: bytes
     ) -> dict[str, list[build_comparison.BuildComparison]]:
-        """By size. Raises TilefarmError if the outputs differ."""
+        """Time two builds against each other at each size.
+
+        Raises TilefarmError if outputs differ.
+        """
         dispatches = [site.dispatch for site in self.program.sites if site.dispatch]
         types = {node.dtype for dispatch in dispatches for node in dispatch.body}
         types |= {buffer.dtype for dispatch in dispatches for buffer in dispatch.buffers}

@@ -21,6 +21,8 @@ _FILE_ENDINGS = (".mlir", ".mlirbc", ".json", ".onnx")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A sweep's `input`, read: the MLIR that IREE compiles, and what came with it."""
+
     name: str  # an absolute path, or a name on Hugging Face
     mlir: bytes
     extracted: tuple[Program, ...] = ()
@@ -71,6 +73,7 @@ def mlir_of(path: Path, shapes: Shapes | None, local: Farm) -> bytes:
 
 
 def load(file: SweepFile, local: Farm) -> ModelSource:
+    """Read a sweep's `input`. An ONNX model is converted, for the sweep's sizes."""
     given = str(file.sweep.input)
     with file.blamed(("input",)):
         path = locate(given, file.resolve(given))

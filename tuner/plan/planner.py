@@ -33,6 +33,8 @@ from tilefarm.workers.devices.base import KINDS, DeviceInfo
 
 @dataclass
 class Plan:
+    """All that is settled of a sweep before its first trial: its devices, programs and studies."""
+
     file: SweepFile
     subject: Model | None  # the program, where there is one
     extracted: bool
@@ -45,7 +47,10 @@ class Plan:
 
 
 def make(file: SweepFile, farm: Farm, earlier: Mapping[str, FlagComparison] | None = None) -> Plan:
-    """`earlier` holds the contests of flag sets that this run has held. They are not held again."""
+    """Read a sweep's input, find the devices, and list the studies.
+
+    `earlier` holds the contests of flag sets that this run has held. They are not held again.
+    """
     sweep = file.sweep
     if sweep.kernel:
         return _of_own(file, planning.read(file), farm)
@@ -101,6 +106,7 @@ def make(file: SweepFile, farm: Farm, earlier: Mapping[str, FlagComparison] | No
 
 
 def _of_own(file: SweepFile, own: UserKernel, farm: Farm) -> Plan:
+    """The plan of a sweep over a user's own kernel."""
     wanted = file.sweep.kinds or kinds_of(own.recipe)
     devices = farm.discover(sorted(wanted))
     cards = _cards(planning.targets(file, own.recipe, devices), devices)
@@ -109,12 +115,14 @@ def _of_own(file: SweepFile, own: UserKernel, farm: Farm) -> Plan:
 
 
 def _default_targets(devices: Sequence[DeviceInfo], extracted: Sequence[Program]) -> list[str]:
+    """Those that an extracted file has; or else those of the GPUs; or else the CPU."""
     if extracted:
         return [program.target.name for program in extracted]
     return [device.target.name for device in devices if device.target.is_gpu] or ["cpu"]
 
 
 def _cards(names: Sequence[str], devices: Sequence[DeviceInfo]) -> list[tuple[Target, str]]:
+    """Each model of card that the targets have. A GPU target with none gets the emulator."""
     cards = []
     for name in dict.fromkeys(names):
         found = {device.card: device.target for device in devices if device.target.name == name}
@@ -127,6 +135,7 @@ def _cards(names: Sequence[str], devices: Sequence[DeviceInfo]) -> list[tuple[Ta
 def _import(
     file: SweepFile, loaded: ModelSource, target: Target, flags: Sequence[str], local: Farm
 ) -> Program:
+    """Have IREE cut the input into dispatches for one target, with these further flags."""
     sweep = file.sweep
     read = partial(calls.extract, loaded.mlir, str(file.resolve(str(sweep.input))), sweep.function)
     program: Program = local.call(
@@ -141,11 +150,12 @@ def _most_promising(
     programs: Sequence[Program],
     earlier: Mapping[str, FlagComparison],
 ) -> Program:
+    """Of the program under each set of flags, the one that is likeliest to end up fastest."""
     facts = [(program.flags, program.hashes, program.iree_version) for program in programs]
     key = codec.fingerprint([facts, runner.card, runner.subject.sizes])
     contest = plan.contests[key] = earlier.get(key) or flag_search.compare_flags(runner, programs)
     for position, time_us in enumerate(contest.untuned_us):
-        mark = "; tuning with these" * (position == contest.chosen)
+        mark = "; tuning with these" if position == contest.chosen else ""
         plan.notes.append(
             f"{runner.card}, untuned, with {contest.label(position)}: {duration(time_us)}{mark}"
         )
@@ -170,6 +180,7 @@ def _selected(file: SweepFile, names: set[str]) -> set[str]:
 def _choose(
     file: SweepFile, cards: Sequence[tuple[Target, str]], extracted: Sequence[Program]
 ) -> list[Program]:
+    """The extracted program for each card's target."""
     for key in ("flags", "flag_sets", "function"):
         if getattr(file.sweep, key):
             raise file.error((key,), "was settled when the dispatches were extracted")
@@ -183,10 +194,13 @@ def _choose(
 
 
 def _check_space(plan: Plan) -> None:
+    """Refuse a `space` that names a parameter or a template that no dispatch has."""
     studies = (study for study in plan.studies if isinstance(study, DispatchStudy))
     families = [family for study in studies for family in study.families]
     known = {"template", *(name for family in families for name in family.choices())}
-    for name, values in plan.file.sweep.space.items() if families else ():
+    if not families:
+        return
+    for name, values in plan.file.sweep.space.items():
         if name not in known:
             hint = suggest(name, sorted(known))
             raise plan.file.error(("space", name), f"no kernel here has this parameter. {hint}")

@@ -35,6 +35,7 @@ class Value:
     npy: bytes | None = None
 
     def input(self) -> runtime.Input | runtime.Generated:
+        """What IREE's runtime is given for this argument."""
         if self.npy is not None:
             return np.array(np.load(io.BytesIO(self.npy)), order="C")
         if self.shape is not None:
@@ -45,6 +46,8 @@ class Value:
 
 @dataclass(frozen=True)
 class Size:
+    """One entry of a program's `sizes`: a value for each of its arguments."""
+
     label: str
     weight: float
     values: tuple[Value, ...]
@@ -82,6 +85,7 @@ class _Pattern:
         return [item for item in [*(self.shape or ()), self.scalar] if isinstance(item, str)]
 
     def settle(self, sizes: dict[str, int]) -> Value:
+        """The value, with these numbers for its names."""
         shape = [sizes[n] if isinstance(n, str) else n for n in self.shape or ()]
         scalar = sizes[self.scalar] if isinstance(self.scalar, str) else self.scalar
         if scalar is not None and dtypes.is_float(self.dtype):
@@ -138,6 +142,7 @@ def labelled(
 
 
 def label_of(values: Mapping[str, float]) -> str:
+    """A size's label, such as `M=16,N=32`, or `static` if it has no names."""
     return ",".join(f"{name}={value}" for name, value in values.items()) or "static"
 
 
@@ -166,6 +171,7 @@ def _default(name: str, patterns: Sequence[_Pattern]) -> int:
 
 
 def _patterns(file: SweepFile, arguments: Sequence[Argument], notes: list[str]) -> list[_Pattern]:
+    """What the sweep's `inputs` say of each argument. A default that is taken gets a note."""
     names, given = [argument.name for argument in arguments], dict[int, int | str]()
     for key in file.sweep.inputs:
         position = names.index(key) if key in names else int(key) if str(key).isdecimal() else -1

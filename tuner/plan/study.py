@@ -20,6 +20,12 @@ EMULATOR = "emulator"  # The card of a target that has no device.
 
 @dataclass(kw_only=True, eq=False)
 class Study(ABC):
+    """One search, and all that the tuner needs to know of its subject.
+
+    A subclass says how a config becomes a kernel. It holds no results: those are in the store,
+    under `key`.
+    """
+
     name: str
     target: Target
     card: str
@@ -32,6 +38,7 @@ class Study(ABC):
 
     @property
     def timed(self) -> bool:
+        """Whether there is a device. Without one, kernels are only compiled and emulated."""
         return self.card != EMULATOR
 
     @property
@@ -55,11 +62,12 @@ class Study(ABC):
         """What the kernels are made from, for `codec` to store with the run."""
 
     @abstractmethod
-    def generator(self, config: Config) -> str: ...
+    def generator(self, config: Config) -> str:
+        """The name of the generator that builds this config."""
 
     @abstractmethod
     def builder(self, config: Config) -> Callable[[], Kernel]:
-        """A call that can be sent to a process that may die."""
+        """A call that compiles the config. It can be sent to a process that may die."""
 
     @abstractmethod
     def built_from(self, config: Config) -> str:
@@ -74,6 +82,7 @@ class Study(ABC):
         return 0, 0, "vector"
 
     def metrics(self, config: Config, time_us: float) -> dict[str, float]:
+        """The user's own figures for a trial."""
         return {}
 
     @property
@@ -114,4 +123,5 @@ class Study(ABC):
         return [], []
 
     def posed(self, oracle: Kernel | None) -> Any:
+        """The problem, with the kernel that gives its right outputs where it needs one."""
         return replace(self.problem, oracle=oracle) if oracle else self.problem

@@ -28,17 +28,18 @@ SPARE = 15  # further picks from one scoring, while devices would otherwise wait
 def _as_drawn(space: Domain, stored: Iterable[Trial]) -> Iterator[Trial]:
     """The trials that have this space's parameters, with those in the order that samplers meet."""
     for trial in stored:
-        with contextlib.suppress(KeyError):
-            if (
-                trial.config
-                and (config := space.assemble(trial.config.__getitem__)) == trial.config
-            ):
+        with contextlib.suppress(KeyError):  # It lacks a parameter, so it is of another space.
+            config = space.assemble(trial.config.__getitem__)
+            if trial.config and config == trial.config:
                 yield dataclasses.replace(trial, config=config)
 
 
 class Search:
-    """`stored` are the study's trials so far. Only the default sampler learns from `history`, and
-    starts with `leads`."""
+    """Asks a sampler for configs that fit and are new, and tells it their times.
+
+    `stored` are the study's trials so far. Only the default sampler learns from `history`, and
+    starts with `leads`.
+    """
 
     def __init__(
         self,
@@ -53,10 +54,8 @@ class Search:
         # A resumed search must not draw the same configs again. An exhaustive one has one order.
         seed = 0 if name == "exhaustive" else seed + len(stored)
         guesses = space.starts() if name == "exhaustive" else []
-        self._space, self._rest = (
-            space,
-            itertools.chain(guesses, space.shuffled(random.Random(seed))),
-        )
+        self._space = space
+        self._rest = itertools.chain(guesses, space.shuffled(random.Random(seed)))
         self._seen = {key_of(trial.config) for trial in stored}
         self._open: dict[str, optuna.Trial] = {}
         # These two learn nothing, and Optuna's books would be nearly all of their cost.
@@ -74,10 +73,10 @@ class Search:
     def ask(self, hurried: bool = False) -> Config | None:
         """A config that fits and has not been proposed before, or None if there is none left."""
         if self._study and isinstance(self._study.sampler, Sampler):
-            self._study.sampler.spare = SPARE * hurried
+            self._study.sampler.spare = SPARE if hurried else 0
         if self._study and (lead := next(self._leads, None)):
             self._study.enqueue_trial(lead)
-        with contextlib.suppress(Exhausted):
+        with contextlib.suppress(Exhausted):  # None says so.
             for _ in range(REJECTIONS if self._study else 0):
                 if (config := self._propose()) is not None:
                     return config
@@ -92,10 +91,12 @@ class Search:
         return None
 
     def tell(self, config: Config, time_us: float | None) -> None:
+        """Give the sampler the time of a config that `ask` proposed, or None if it failed."""
         if self._study:
             self._finish(self._open.pop(key_of(config)), time_us)
 
     def _propose(self) -> Config | None:
+        """Ask the sampler once. A config that does not fit, or is a repeat, is pruned: None."""
         assert self._study
         trial = self._study.ask()
 

@@ -49,6 +49,11 @@ def _one_thread() -> AbstractContextManager[object]:
 
 
 class BayesianOptimizer:
+    """Bayesian optimisation over a discrete space, by ask and tell. It needs no Optuna.
+
+    It never proposes a config twice, or one that is invalid. Many trials may run at once.
+    """
+
     def __init__(self, space: Domain, seed: int, history: History = tuple) -> None:
         """`history` is called again whenever the model is refitted, for it may grow."""
         self._space, self._history, self._rng = space, history, random.Random(seed)
@@ -76,10 +81,11 @@ class BayesianOptimizer:
             self._times.append(math.nan)
 
     def tell(self, config: Config, time: float | None) -> None:
-        """Lower is better, and None is a failure. Of a config's times the last counts."""
+        """Record a config's time. Lower is better, None is a failure, and the last time counts."""
         self.start(config)
         place = self._tried[self._encoding.key(config)]
-        self._finished += math.isnan(self._times[place])
+        if math.isnan(self._times[place]):
+            self._finished += 1
         self._times[place] = math.inf if time is None or math.isnan(time) else time
         best = math.inf if self._leader is None else self._times[self._leader]
         if time is not None and time < best:
@@ -109,7 +115,9 @@ class BayesianOptimizer:
         return not candidates.open.any()
 
     def ask(self, spare: int = 0) -> Config | None:
-        """None once every valid config has been started.
+        """The next config to try.
+
+        None once every valid config has been started.
 
         A scoring also sets aside `spare` runners-up for the next calls. They cost next to nothing,
         and are somewhat worse picks.
@@ -129,9 +137,11 @@ class BayesianOptimizer:
         return candidates
 
     def _guess(self) -> Config | None:
+        """The first of the generator's guesses that has not been tried."""
         return next((c for c in self._guesses if self._encoding.key(c) not in self._tried), None)
 
     def _choose(self, spare: int) -> Config | None:
+        """A guess, a start from history, a random start, or else the model's pick."""
         if (guess := self._guess()) or self.exhausted():
             return guess
         candidates = self._candidates
@@ -141,7 +151,8 @@ class BayesianOptimizer:
             return self._advised_start()
         # A large space gets a start for each parameter.
         least = STARTS if candidates.whole else max(STARTS, len(candidates.configs[0]))
-        starting = past_guesses < RANDOM_STARTS * bool(self._guesses) or len(self._configs) < least
+        after_guesses = RANDOM_STARTS if self._guesses else 0
+        starting = past_guesses < after_guesses or len(self._configs) < least
         if starting or not (candidates.advice or self._informed()):
             self._posterior = None
             return self._random_start()
@@ -172,15 +183,20 @@ class BayesianOptimizer:
         return candidates.configs[np.where(candidates.open, liked, -math.inf).argmax()]
 
     def _random_start(self) -> Config:
+        """A random untried config.
+
+        Powers of two, and configs that are cheap to try, are likelier.
+        """
         candidates = self._candidates
         rounds = self._encoding.roundness(candidates.x)
         # The odds fade, in case it is just those configs that keep failing.
-        odds = np.exp(ROUND_ODDS * (rounds - rounds.max()) * (len(self._configs) < 4 * STARTS))
-        sums = np.cumsum(odds * candidates.open / candidates.cost**2)
+        favour = ROUND_ODDS if len(self._configs) < 4 * STARTS else 0
+        odds = np.where(candidates.open, np.exp(favour * (rounds - rounds.max())), 0)
+        sums = np.cumsum(odds / candidates.cost**2)
         return candidates.configs[np.searchsorted(sums, self._rng.random() * sums[-1], "right")]
 
     def _expected(self, x: Array) -> Array:
-        """The prior mean."""
+        """The prior mean of each row: its powers of two, and how well history likes it."""
         scores = self._candidates.scores(x)
         trusted = TRUST * scores.sum(1) / max(1, scores.shape[1])
         return ROUND_BONUS * self._encoding.roundness(x) + trusted
@@ -209,6 +225,7 @@ class BayesianOptimizer:
             self._known_prior = np.append(self._known_prior, self._expected(x))
 
     def _rebuild(self, refit: bool) -> None:
+        """Make the posterior afresh. With `refit`, also read history and fit the kernel again."""
         candidates, times = self._candidates, np.array(self._times)
         crowded = len(candidates.configs) > MOST_CANDIDATES
         candidates.renew(np.flatnonzero(self._gains >= 0) if crowded else None)
@@ -231,6 +248,7 @@ class BayesianOptimizer:
         self._posterior = Posterior(model, x, candidates.x, MODELLED // 3)
 
     def _best(self) -> int:
+        """The place of the candidate to try next."""
         candidates, y = self._candidates, self._residuals()
         for place in np.argsort(-np.nan_to_num(y + self._known_prior, nan=-math.inf))[:LEADERS]:
             candidates.surround(self._configs[self._modelled[place]])
@@ -245,6 +263,7 @@ class BayesianOptimizer:
 
     @property
     def _daring(self) -> float:
+        """The factor on the model's deviations for this pick. Above 1 it explores."""
         return DARING[len(self._configs) % len(DARING)]
 
     def _habit(self) -> Array | None:

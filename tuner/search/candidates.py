@@ -16,7 +16,9 @@ BORROWED = 20  # of each source's best configs
 
 
 class Candidates:
-    """All of a small space. Of a large one, a random pool and whatever is added to it.
+    """The configs that the model scores.
+
+    All of a small space. Of a large one, a random pool and whatever is added to it.
 
     A row of `x` has a config's parameters, then its generator's features, then each source's score.
     One that has been tried keeps its row until `renew`, and is no longer `open`.
@@ -41,13 +43,15 @@ class Candidates:
 
     @property
     def kinds(self) -> list[Kind]:
+        """The prior of each column of `x`."""
         return self._encoding.kinds + [SCALE] * self._scales.width + [ADVICE] * len(self.advice)
 
     def scores(self, x: Array) -> Array:
+        """The columns of `x` that hold the earlier searches' scores."""
         return x[:, x.shape[1] - len(self.advice) :]
 
     def rows(self, configs: Sequence[Config], keys: Sequence[Key] = ()) -> Array:
-        """Without `keys`, the configs may be from outside the space."""
+        """The configs as rows of `x`. Without `keys`, they may be from outside the space."""
         sure, keys = bool(keys), keys or list(map(self._encoding.key, configs))
         blocks = [own := self._encoding.matrix(keys)]
         if self._scales.width:
@@ -56,6 +60,7 @@ class Candidates:
         return np.column_stack([*blocks, *(advice.scores(keys, own) for advice in self.advice)])
 
     def _unknown(self, configs: Iterable[Config], held: Container[Key]) -> dict[Key, Config]:
+        """The configs that have not been tried and are not among `held`, by their keys."""
         keyed = ((self._encoding.key(config), config) for config in configs)
         return {key: config for key, config in keyed if key not in self._tried and key not in held}
 
@@ -77,7 +82,9 @@ class Candidates:
     def beside(self, config: Config) -> dict[str, list[int]]:
         """The places of a config's open neighbours, by the parameter in which they differ."""
         found: dict[str, list[int]] = {}
-        for near in self._space.neighbours(config, far=True) if config in self._space else ():
+        if config not in self._space:
+            return found
+        for near in self._space.neighbours(config, far=True):
             place = self._places.get(self._encoding.key(near))
             if place is not None and self.open[place]:
                 name = next(name for name in config if near.get(name) != config[name])

@@ -21,7 +21,7 @@ class _Parameter:
     """
 
     def __init__(self, values: Sequence[Setting]) -> None:
-        self.words = [value for value in values if isinstance(value, str)] * (len(values) > 1)
+        self.words = [value for value in values if isinstance(value, str) and len(values) > 1]
         self.numbers = sorted(value for value in values if not isinstance(value, str))
         self.sizes = all(isinstance(n, int) and n >= 0 for n in self.numbers)
         self.scaled = len(self.numbers) > 1
@@ -29,28 +29,34 @@ class _Parameter:
             self.sizes and len(self.numbers) > 2 and len({*map(_round, self.numbers)}) > 1
         )
         self.kinds = [SWITCH] * len(self.words)
-        self.kinds += [SCALE if len(self.numbers) > 2 else SWITCH] * self.scaled
-        self.kinds += [SCALE] * self.flagged
+        if self.scaled:
+            self.kinds.append(SCALE if len(self.numbers) > 2 else SWITCH)
+        if self.flagged:
+            self.kinds.append(SCALE)
         self.width = len(self.kinds)
 
     def row(self, value: Setting | None) -> list[float]:
         row: list[float] = [value == word for word in self.words]
         if value is None or isinstance(value, str):
-            return row + [0.5] * (self.scaled + self.flagged)
+            return row + [0.5] * (self.width - len(row))
         if self.scaled and self.sizes:
             ends = (self.numbers[0], self.numbers[-1], max(value, 0))
-            low, high, here = (math.log2(n + (ends[0] == 0) or 0.5) for n in ends)
+            shift = 1 if self.numbers[0] == 0 else 0  # Zero has no logarithm.
+            low, high, here = (math.log2(n + shift or 0.5) for n in ends)
             row.append((here - low) / (high - low))
         elif self.scaled:
             row.append(np.interp(value, self.numbers, np.linspace(0, 1, len(self.numbers))))
-        return row + [_round(value)] * self.flagged
+        return [*row, _round(value)] if self.flagged else row
 
 
 def _round(number: float) -> bool:
+    """Whether a number is a power of two, or zero."""
     return isinstance(number, int) and number & (number - 1) == 0
 
 
 class Encoding:
+    """Turns a space's configs into rows of numbers, with a few columns for each parameter."""
+
     def __init__(self, values: Mapping[str, Sequence[Setting]]) -> None:
         self.names = list(values)
         self._parameters = [_Parameter(options) for options in values.values()]
@@ -65,9 +71,11 @@ class Encoding:
         return x[:, self._flags].sum(1) * (ROUND_SIZES / max(ROUND_SIZES, len(self._flags)))
 
     def key(self, config: Config) -> Key:
+        """A config in a form that can be hashed."""
         return tuple(map(config.get, self.names))
 
     def matrix(self, keys: Sequence[Key]) -> Array:
+        """A row for each config."""
         blocks = [np.zeros((len(keys), 0))]
         columns = zip(*keys, strict=True) if keys else [()] * len(self.names)
         for parameter, rows, column in zip(self._parameters, self._rows, columns, strict=True):

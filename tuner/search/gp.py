@@ -28,6 +28,7 @@ ADVICE = Kind(-4.5, 5.0)  # Another search's score acts mostly in proportion, or
 
 
 def _inverse_factor(covariance: Array) -> Array:
+    """The inverse of the lower Cholesky factor."""
     lower = linalg.cholesky(covariance, lower=True, check_finite=False)
     return linalg.lapack.dtrtri(lower, lower=True)[0]
 
@@ -39,7 +40,10 @@ def expected_improvement(excess: Array, spread: Array) -> Array:
 
 
 class Surrogate:
-    """A Matern 3/2 kernel with a weight per feature, plus a linear one and a constant."""
+    """The prior of a Gaussian process.
+
+    A Matern 3/2 kernel with a weight per feature, plus a linear one and a constant.
+    """
 
     def __init__(self, features: int, kinds: Sequence[Kind] | None = None) -> None:
         kinds = kinds or [SCALE] * features
@@ -65,6 +69,7 @@ class Surrogate:
         ).x
 
     def _loss(self, logs: Array, x: Array, y: Array, linear: Array) -> tuple[float, Array]:
+        """The negative log posterior of the parameters' logarithms, and its gradient."""
         weights, noise, amplitude = np.exp(logs[:-2]), math.exp(logs[-2]), math.exp(logs[-1])
         scaled = x * np.sqrt(3 * weights)
         norms = (scaled**2).sum(1)
@@ -86,10 +91,14 @@ class Surrogate:
         return np.vstack([x.T - 0.5, (x - 0.5) ** 2 @ (3 * np.exp(self._logs[:-2]))], dtype=dtype)
 
     def variance(self, lifted: Array) -> Array:
+        """The prior variance at each point that `lift` gave."""
         return math.exp(self._logs[-1]) + 1 + self._trends @ lifted[:-1] ** 2
 
     def covariance(self, few: Array, many: Array) -> Array:
-        """It has the precision of `many`, and works in place: most of a search's time goes here."""
+        """The kernel between two sets of points that `lift` gave.
+
+        It has the precision of `many`, and works in place: most of a search's time goes here.
+        """
         points = few[:-1].T.astype(many.dtype)
         r = (points * (-6 * np.exp(self._logs[:-2])).astype(many.dtype)) @ many[:-1]
         r += many[-1]
@@ -103,6 +112,7 @@ class Surrogate:
         return r
 
     def predictor(self, x: Array, y: Array) -> Callable[[Array], Array]:
+        """A function that gives the posterior mean at any points, from these data."""
         known = self.lift(x)
         alpha = linalg.solve(self.covariance(known, known) + self.noise * np.eye(len(x)), y)
         return lambda candidates: alpha @ self.covariance(known, self.lift(candidates, np.float32))
@@ -153,6 +163,7 @@ class Posterior:
         self.candidates += len(x)
 
     def add_known(self, x: Array) -> None:
+        """Add one point that has been tried, by extending the Cholesky factor."""
         model, n, m = self._model, self.known, self.candidates
         point = self._points[:, n : n + 1] = model.lift(x[None])
         cross = model.covariance(point, self._points[:, : n + 1])[0]

@@ -27,17 +27,21 @@ SHARED = 0.5  # of a study's parameters that vary, which a source must have too
 
 @dataclass(frozen=True)
 class _Earlier:
+    """One search that the sweep's `history` names."""
+
     entry: int  # of `history`
     study: Study
     source: Observations
 
 
 def of_trials(trials: Sequence[Trial]) -> Observations:
+    """Stored trials, as results to learn from."""
     tried = [trial for trial in trials if trial.config and trial.status != "untimed"]
     return Observations([trial.config for trial in tried], [trial.adjusted_us for trial in tried])
 
 
 def of_recorded(space: recorded.Recorded | measured.Measured) -> Observations:
+    """A recorded space, as results to learn from."""
     return Observations([row.config for row in space.rows], [row.time_us for row in space.rows])
 
 
@@ -56,11 +60,15 @@ def distance(ours: Study, theirs: Study) -> float:
     kinds = {re.sub(r"^.*dispatch_\d+|[\dx]+(?=_|$)", "", s.dispatch) for s in (ours, theirs)}
     amounts = ((ours.bytes, theirs.bytes), (ours.flops, theirs.flops))
     octaves = sum(abs(math.log2(a / b)) for a, b in amounts if a and b) / 2
-    unlike = (ours.card != theirs.card) + (ours.dispatch != theirs.dispatch) + 2 * (len(kinds) > 1)
+    unlike = 0 if ours.card == theirs.card else 1
+    if ours.dispatch != theirs.dispatch:
+        unlike += 1 if len(kinds) == 1 else 3
     return unlike + octaves / 2 + 4 * (1 - share)
 
 
 class History:
+    """Finds, for each study of a sweep, the other searches that are most like it."""
+
     def __init__(self, file: SweepFile) -> None:
         self._file, self._named = file, list[_Earlier]()
         self._own: dict[str, tuple[int, Observations]] = {}
@@ -108,6 +116,7 @@ class History:
         return found
 
     def _so_far(self, store: Store, key: str) -> Observations | None:
+        """What another study of this run has found, once it has enough trials."""
         count, best_us, _ = store.standing(key)
         if count < FEWEST or best_us is None:
             return None
@@ -117,6 +126,7 @@ class History:
 
 
 def _read(path: Path) -> Iterator[tuple[Study, Observations]]:
+    """The searches in a run's folder, or the one in a recorded space's file."""
     if path.is_dir() or path.name == FILE:
         with Store(path if path.is_dir() else path.parent) as store:
             for study in store.studies(outdated=True):
@@ -128,6 +138,7 @@ def _read(path: Path) -> Iterator[tuple[Study, Observations]]:
 
 
 def as_study(space: recorded.Recorded, key: str) -> Study:
+    """A recorded space as a row of the store."""
     configs = [row.config for row in space.rows]
     names = {name: 0 for config in configs for name in config}
     choices = {name: list({c[name]: 0 for c in configs if name in c}) for name in names}

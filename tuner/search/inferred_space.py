@@ -32,10 +32,12 @@ def _words(distribution: BaseDistribution) -> Sequence[Any]:
 
 
 def value_of(setting: Setting, distribution: BaseDistribution) -> Any:
+    """The value that Optuna wants for one of a config's settings."""
     return words[int(setting)] if (words := _words(distribution)) else setting
 
 
 def config_of(trial: FrozenTrial) -> Config:
+    """An Optuna trial's parameters as a config."""
     return {
         name: str(int(each.to_internal_repr(trial.params[name])))
         if _words(each)
@@ -45,6 +47,7 @@ def config_of(trial: FrozenTrial) -> Config:
 
 
 def _settings(distribution: BaseDistribution) -> Sequence[Setting]:
+    """A distribution as a list of values. A long or continuous range is sampled evenly."""
     if isinstance(distribution, CategoricalDistribution):
         choices: Sequence[Any] = distribution.choices
         return [str(place) for place in range(len(_words(distribution)))] or choices
@@ -58,6 +61,8 @@ def _settings(distribution: BaseDistribution) -> Sequence[Setting]:
 
 
 class InferredSpace(Grid):
+    """A space with the parameters that some Optuna trials had, and the conditions among them."""
+
     def __init__(self, trials: Sequence[FrozenTrial]) -> None:
         self.distributions = {pair for trial in trials for pair in trial.distributions.items()}
         values: dict[str, list[Setting]] = {}
@@ -68,6 +73,7 @@ class InferredSpace(Grid):
         self._middle = {name: options[len(options) // 2] for name, options in self._choices.items()}
 
     def explains(self, trial: FrozenTrial) -> bool:
+        """Whether a trial has only known distributions, and just the parameters that apply."""
         config = config_of(trial)
         known = self.distributions.issuperset(trial.distributions.items())
         return known and self._pruned(config).keys() == config.keys()
@@ -81,6 +87,7 @@ class InferredSpace(Grid):
         return config
 
     def _distinct(self, configs: Iterable[Config]) -> Iterator[Config]:
+        """The configs, pruned and without repeats. It ends once repeats are all that come."""
         seen, misses = set(), 0
         for config in map(self._pruned, configs):
             misses = misses + 1 if (key := key_of(config)) in seen else 0
@@ -97,21 +104,26 @@ class InferredSpace(Grid):
         return list(self._distinct(variations(self._middle | config, self._choices, far)))
 
     def listed(self, most: int) -> Sequence[Config] | None:
-        return (configs := super().listed(most)) and list(
-            {key_of(c): c for c in map(self._pruned, configs)}.values()
-        )
+        if (configs := super().listed(most)) is None:
+            return None
+        return list({key_of(c): c for c in map(self._pruned, configs)}.values())
 
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
         return self._distinct(super().shuffled(rng))
 
 
 def _rules(configs: Sequence[Config], values: Mapping[str, Sequence[Setting]]) -> Rules:
-    """A selector comes before the parameter, and its values tell apart the trials that have it."""
+    """For each parameter that some configs lack, the selector that decides it.
+
+    A selector comes before the parameter, and its values tell apart the trials that have it.
+    """
     rules: Rules = {}
     for place, name in enumerate(values):
         having = [config for config in configs if name in config]
         lacking = [config for config in configs if name not in config]
-        for other in list(values)[:place] if lacking else ():
+        if not lacking:
+            continue
+        for other in list(values)[:place]:
             without = frozenset(config[other] for config in lacking if other in config)
             selects = all(other in config and config[other] not in without for config in having)
             if selects and len(values[other]) <= SELECTOR:

@@ -34,6 +34,8 @@ _T4_WORDS |= {"wrong_result": "correctness", "crashed": "runtime", "timeout": "t
 
 @dataclass(frozen=True)
 class Measured:
+    """The trials of one dispatch on a real card, from a file that comes with tilefarm."""
+
     target: str
     card: str
     driver: str
@@ -80,6 +82,7 @@ def write(
 
 @functools.cache
 def read(folder: Path) -> list[Measured]:
+    """Every recorded space in a folder."""
     found = []
     for path in sorted(folder.glob("*.json")):
         space = recorded.read(path)
@@ -105,7 +108,10 @@ def nearest(dispatch: Dispatch, space: Space, target: Target, card: str) -> list
 
 
 def _known(rows: Iterable[Row], choices: Mapping[str, Mapping[str, Any]]) -> Iterator[Row]:
-    """A parameter that is newer than a row takes its first value."""
+    """The rows whose template and parameters this space has.
+
+    A parameter that is newer than a row takes its first value.
+    """
     for row in rows:
         own = choices.get(row.config.get("template", ""))
         if own is not None and set(row.config) <= {"template", *own}:

@@ -49,7 +49,8 @@ class Sampler(optuna.samplers.BaseSampler):
         self._follow(None)
 
     def _follow(self, study: optuna.Study | None) -> None:
-        self._study = study and (study.study_name, id(study._storage))
+        """Forget all that was learnt, to serve this study from now on."""
+        self._study = (study.study_name, id(study._storage)) if study else None
         self._guide: BayesianOptimizer | None = None
         self._inferred: inferred_space.InferredSpace | None = None
         self._chosen: dict[int, Config] = {}  # by trial, until it has ended
@@ -119,6 +120,7 @@ class Sampler(optuna.samplers.BaseSampler):
         return trial.params if self._space else inferred_space.config_of(trial)
 
     def _source(self, study: optuna.Study) -> Observations:
+        """An earlier Optuna study, as results to learn from."""
         ended = [t for t in study.get_trials(deepcopy=False) if t.state.is_finished()]
         return Observations([self._config(t) for t in ended], [_loss(study, t) for t in ended])
 
@@ -143,10 +145,9 @@ class Sampler(optuna.samplers.BaseSampler):
                 set(),
                 trials,
             )
-            for result in (
-                zip(self._tried.configs, self._tried.times, strict=True) if self._tried else ()
-            ):
-                self._guide.tell(*result)
+            if self._tried:
+                for result in zip(self._tried.configs, self._tried.times, strict=True):
+                    self._guide.tell(*result)
         for trial in news:
             config, chosen = self._config(trial), self._chosen.get(trial.number)
             if trial.state.is_finished():
@@ -161,6 +162,7 @@ class Sampler(optuna.samplers.BaseSampler):
 
 
 def _loss(study: optuna.Study, trial: FrozenTrial) -> float | None:
+    """A trial's value, such that lower is better. It is None unless the trial completed."""
     if trial.state != TrialState.COMPLETE or trial.value is None:
         return None
     return -trial.value if study.direction == StudyDirection.MAXIMIZE else trial.value

@@ -20,6 +20,7 @@ def name_of(choice: object) -> str:
 
 
 def _samplers() -> dict[str, type[BaseSampler]]:
+    """Optuna's samplers that can be made with no arguments, by their short names."""
     names = (name for name in optuna.samplers.__all__ if name.endswith("Sampler"))
     found = {name.removesuffix("Sampler").lower(): getattr(optuna.samplers, name) for name in names}
     return {

@@ -26,7 +26,10 @@ class Observations:
 
 
 def ranks(times: Array) -> Array:
-    """From near 1 for the fastest to near 0 for failures, which are infinite. Blind to outliers."""
+    """Each time's rank.
+
+    From near 1 for the fastest to near 0 for failures, which are infinite. Blind to outliers.
+    """
     ordered, slack = np.sort(times), np.abs(np.nan_to_num(times, posinf=0)) * (NOISE - 1)
     before = sum(np.searchsorted(ordered, mark) for mark in (times - slack, times))
     up_to = sum(np.searchsorted(ordered, mark, "right") for mark in (times, times + slack))
@@ -34,6 +37,7 @@ def ranks(times: Array) -> Array:
 
 
 def standard(y: Array) -> Array:
+    """The values, shifted and scaled to a mean of 0 and a deviation of 1."""
     return (y - y.mean()) / (y.std() or 1) if len(y) else y
 
 
@@ -68,12 +72,13 @@ class TransferPrior:
             self._scores = dict(zip(best, (scores / scores.max()).tolist(), strict=True))
 
     def best(self, count: int) -> list[Config]:
+        """The source's fastest configs."""
         keys = (self._keys[place] for place in np.argsort(self._times, kind="stable")[:count])
         pairs = (zip(self._encoding.names, key, strict=True) for key in keys)
         return [{name: value for name, value in each if value is not None} for each in pairs]
 
     def scores(self, keys: Sequence[Key], x: Array) -> Array:
-        """`x` holds the encoded `keys`."""
+        """The score of each config. `x` holds the encoded `keys`."""
         scores = np.array([self._scores.get(key, math.nan) for key in keys])
         if (unknown := np.isnan(scores)).any():
             scores[unknown] = self._predict(x[unknown])

@@ -20,17 +20,21 @@ from tilefarm.workers.checking.case import Tolerance
 
 @dataclass(frozen=True)
 class SweepFile:
+    """A valid sweep, with the file and the lines that it came from, for later errors."""
+
     sweep: Sweep
     path: Path | None = None
     lines: dict[Place, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
+        """The run's name: the sweep's own, or else that of its file or its subject."""
         sweep = self.sweep
         subject = sweep.kernel.source if sweep.kernel else sweep.input or sweep.recorded
         return sweep.name or (self.path or Path(str(subject))).stem
 
     def error(self, place: Place, message: str) -> InputError:
+        """An error to raise, which names the file, the line and the key at `place`."""
         return InputError(_located(self.path, self.lines, place, message))
 
     @contextlib.contextmanager
@@ -46,6 +50,7 @@ class SweepFile:
         return (self.path.parent if self.path else Path()) / Path(name).expanduser()
 
     def read(self, name: str, place: Place) -> bytes:
+        """The bytes of a file that the sweep names at `place`."""
         try:
             return self.resolve(name).read_bytes()
         except (OSError, ValueError) as error:
@@ -53,6 +58,7 @@ class SweepFile:
 
 
 def example(name: str) -> Path:
+    """The path of a sweep that comes with tilefarm."""
     folder = Path(str(importlib.resources.files("tilefarm.configs")))
     known = sorted(path.stem for path in folder.glob("*.yaml"))
     if name not in known:
@@ -61,6 +67,7 @@ def example(name: str) -> Path:
 
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> SweepFile:
+    """Read and validate a sweep. Raises InputError, with the line of each fault."""
     path, lines = None, dict[Place, int]()
     if isinstance(source, Mapping):
         data: object = _plain(source)
@@ -80,6 +87,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> SweepFile:
 
 
 def _plain(value: object) -> object:
+    """A Python value as YAML would give it: tuples and arrays as lists, and paths as text."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -90,6 +98,7 @@ def _plain(value: object) -> object:
 
 
 def _located(path: Path | None, lines: dict[Place, int], place: Place, message: str) -> str:
+    """A message, after the file, the line and the key that it is about."""
     words = tuple(str(step) for step in place if step != "[key]")
     line = next((lines[words[:n]] for n in range(len(words), -1, -1) if words[:n] in lines), 1)
     where = f"{path}:{line}" if path else "sweep"
@@ -97,6 +106,7 @@ def _located(path: Path | None, lines: dict[Place, int], place: Place, message: 
 
 
 def _explain(error: Any) -> tuple[Place, str]:
+    """One of pydantic's errors, as a place and a message in a sweep's own words."""
     place = error["loc"]
     if error["type"] == "invalid_key" or (place[-1:] == ("[key]",) and type(error["input"]) is int):
         return place, "a number stands where a key should: is there a comma inside a number?"
@@ -121,10 +131,12 @@ def _section(place: Place) -> type[Section]:
         kind, inside = section.model_fields[str(steps.pop(0))].annotation, False
         while not (isinstance(kind, type) and issubclass(kind, Section)):
             origin, args = typing.get_origin(kind), typing.get_args(kind)
-            kind, inside = args[origin is dict], inside or origin in (dict, list)
-        section, steps = kind, steps[inside:]
+            kind = args[1] if origin is dict else args[0]
+            inside = inside or origin in (dict, list)
+        section, steps = kind, steps[1:] if inside else steps
     return section
 
 
 def tolerance_of(file: SweepFile) -> Tolerance | None:
+    """The sweep's `tolerance` in the form that workers take, if it has one."""
     return Tolerance(**file.sweep.tolerance.model_dump()) if file.sweep.tolerance else None

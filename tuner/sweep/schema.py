@@ -35,20 +35,27 @@ _RANGE = {
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
+    """A key of a section, with the description that editors and the docs show."""
     return Field(default, description=description, **limits)
 
 
 class Section(BaseModel):
+    """A part of a sweep. It refuses unknown keys, and values of another type."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
 class Input(Section):
+    """What one argument of the program's function is given."""
+
     shape: list[Dimension] | None = _key(None, "A tensor's dimensions: numbers, or names of sizes.")
     value: Scalar = _key(None, "A scalar's value: a number, or the name of a size.")
     file: str | None = _key(None, "A .npy file with the tensor.")
 
 
 class Budget(Section):
+    """When a sweep stops, and how long it waits."""
+
     trials: int | None = _key(None, "Trials for each study, the baseline included.", ge=1)
     time: Duration | None = _key(None, "No candidate starts after this long, as in 10m.")
     timeout: Duration = _key(60.0, "For one candidate's check, and for each timed sample.")
@@ -58,26 +65,35 @@ class Budget(Section):
 
 
 class Search(Section):
+    """How configs are chosen."""
+
     seed: int = _key(0, "The seed of the sampler.", ge=0, lt=2**31)
     sampler: Any = _key(None, "default, tpe, random, exhaustive, or the name of an Optuna sampler.")
 
 
 class Timing(Section):
+    """How kernels are timed."""
+
     cache: Literal["cold", "warm"] | None = _key(
         None, "Whether caches are emptied before each sample. By default they are on a GPU."
     )
     restore: bool = _key(True, "Whether each timed launch starts from the original inout arrays.")
 
     def is_cold(self, target: Target) -> bool:
+        """Whether the caches are emptied before each sample on this target."""
         return self.cache == "cold" if self.cache else target.is_gpu
 
 
 class Tolerance(Section):
+    """How far a float may be from its right value."""
+
     rtol: float = _key(0, "The error allowed in a float, as a share of its right value.", ge=0)
     atol: float = _key(0, "The error allowed in a float, on top of that.", ge=0)
 
 
 class KernelArgument(Section):
+    """One argument of your own kernel: a scalar, or an array and its contents."""
+
     name: Identifier = _key(..., "For expressions and the reference.")
     dtype: Dtype = _key(..., "As numpy names it: int32, float16, ...")
     value: Formula | None = _key(None, "A scalar's value. By default, the size of the same name.")
@@ -99,30 +115,28 @@ class KernelArgument(Section):
     def _consistent(self) -> Self:
         filled = (self.fill, self.low, self.high, self.step) != (None, None, None, 1)
         counted = self.fill in ("arange", "permutation")
-        faults = {
-            f"a scalar cannot be a {self.dtype}": not self.is_array
-            and self.dtype.startswith(("complex", "float8")),
-            "an array has no `value`; `fill` gives every element one": self.is_array
-            and self.value is not None,
-            "only an array has an `access` or a `fill`: give it a `shape`": not self.is_array
-            and (filled or self.access != "in"),
-            "an `out` array starts as garbage; to give it contents, use `inout`": self.access
-            == "out"
-            and (filled or self.file),
-            "has both a `file` and a `fill`": self.file and filled,
-            "`fill` should be a number, or normal, uniform, arange or permutation": not counted
-            and isinstance(self.fill, str)
-            and self.fill not in ("normal", "uniform"),
-            "`step` goes with arange or permutation": self.step != 1 and not counted,
-            "`high` goes with uniform": self.high is not None
-            and self.fill not in (None, "uniform"),
-        }
-        if fault := next((message for message, found in faults.items() if found), None):
-            raise ValueError(fault)
+        if not self.is_array and self.dtype.startswith(("complex", "float8")):
+            raise ValueError(f"a scalar cannot be a {self.dtype}")
+        if self.is_array and self.value is not None:
+            raise ValueError("an array has no `value`; `fill` gives every element one")
+        if not self.is_array and (filled or self.access != "in"):
+            raise ValueError("only an array has an `access` or a `fill`: give it a `shape`")
+        if self.access == "out" and (filled or self.file):
+            raise ValueError("an `out` array starts as garbage; to give it contents, use `inout`")
+        if self.file and filled:
+            raise ValueError("has both a `file` and a `fill`")
+        if not counted and isinstance(self.fill, str) and self.fill not in ("normal", "uniform"):
+            raise ValueError("`fill` should be a number, or normal, uniform, arange or permutation")
+        if self.step != 1 and not counted:
+            raise ValueError("`step` goes with arange or permutation")
+        if self.high is not None and self.fill not in (None, "uniform"):
+            raise ValueError("`high` goes with uniform")
         return self
 
 
 class Code(Section):
+    """A kernel's source, and how it is compiled and launched."""
+
     source: str = _key(..., "A .c, .cpp, .cu, .hip, .ll or .ptx file, or a dataflow graph.")
     name: str | None = _key(None, "The kernel's name. IR and PTX with one kernel need none.")
     language: LanguageName | None = _key(
@@ -136,6 +150,8 @@ class Code(Section):
 
 
 class OwnKernel(Code):
+    """Your own kernel, whose parameters are tuned."""
+
     arguments: Annotated[list[KernelArgument], Field(max_length=64)] | None = _key(
         None, "In the kernel's order. Without them it is compiled only."
     )
@@ -145,6 +161,8 @@ class OwnKernel(Code):
 
 
 class Baseline(Code):
+    """Another kernel, which the candidates must beat."""
+
     dispatch: str = _key("", "With `input`: part of the name of the dispatch that it computes.")
     constants: list[Formula] | None = _key(
         None, "With `input`: its 32-bit arguments after the bindings, if they are not IREE's."
@@ -152,9 +170,15 @@ class Baseline(Code):
 
 
 _OF_PROGRAMS = ("function", "inputs", "include", "exclude", "flags", "flag_sets", "parameters")
+_MISPLACED = {
+    "flags": "; a compiler's options go in `kernel.options`",
+    "parameters": "; tunable parameters go in `space`",
+}
 
 
 class Sweep(Section):
+    """What to tune, on which targets, and for how long."""
+
     name: FolderName | None = _key(None, "The run goes to runs/NAME. By default, the file's stem.")
     input: str | None = _key(None, "MLIR, an ONNX model, or a file from `tilefarm extract`.")
     kernel: OwnKernel | None = _key(None, "Your own kernel, in place of `input`.")
@@ -188,7 +212,7 @@ class Sweep(Section):
 
     @property
     def kinds(self) -> set[str]:
-        """Of its targets."""
+        """The kinds of its targets, such as `cuda`."""
         return {name.partition(":")[0] for name in self.targets}
 
     @model_validator(mode="after")
@@ -200,13 +224,14 @@ class Sweep(Section):
             raise ValueError(f"{given[1]}: a sweep has only one of `{'` and `'.join(given)}`")
         foreign = _OF_PROGRAMS if self.kernel else ("constraints", "metrics") if self.input else ()
         if key := next((key for key in foreign if getattr(self, key)), None):
-            hint = "; a compiler's options go in `kernel.options`" * (key == "flags")
-            hint += "; tunable parameters go in `space`" * (key == "parameters")
+            hint = _MISPLACED.get(key, "")
             raise ValueError(f"{key}: does not apply to a sweep with `{given[0]}`{hint}")
         return self
 
 
 class _AsTyped(GenerateJsonSchema):
+    """Describes the values that users may write, and not those that the model makes of them."""
+
     schema_dialect = "http://json-schema.org/draft-07/schema#"  # the one that editors know best
 
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
@@ -221,6 +246,7 @@ class _AsTyped(GenerateJsonSchema):
 
 
 def json_schema() -> str:
+    """The JSON Schema of a sweep file."""
     schema = Sweep.model_json_schema(schema_generator=_AsTyped)
     keys, names = schema["properties"], {"enum": list(targets.NAMES)}
     keys["targets"]["anyOf"] = [{"type": "array", "items": names}, names]

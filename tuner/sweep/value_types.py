@@ -21,6 +21,7 @@ _PART = r"(\d+(?:\.\d+)?) *([a-z]+) *"
 
 
 def _seconds(value: object) -> object:
+    """A duration such as `1h30m`, in seconds. A number stays as it is."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower()
@@ -31,6 +32,8 @@ def _seconds(value: object) -> object:
 
 
 def _reporting(check: Callable[[str], str]) -> AfterValidator:
+    """A validator that gives pydantic the message of a check's InputError."""
+
     def checked(text: str) -> str:
         try:
             return check(text)
@@ -41,13 +44,14 @@ def _reporting(check: Callable[[str], str]) -> AfterValidator:
 
 
 def identifier(name: str) -> str:
-    """A name that a compiler and an expression can both take."""
+    """Return a name if a compiler and an expression can both take it, or raise InputError."""
     if not (name.isascii() and name.isidentifier()):
         raise InputError(f"{name!r} is not a name: use the letters A to Z, digits and _")
     return name
 
 
 def _dtype(name: str) -> str:
+    """The numpy name of a type that may be spelt in any of the usual ways."""
     if name in ("float", "int", "long"):
         raise InputError(f"`{name}` differs between C and numpy: write it with its width in bits")
     if (found := dtypes.ALIASES.get(name, name)) not in dtypes.ELEMENTS:
@@ -79,7 +83,7 @@ def _listed(value: object) -> object:
 
 
 def _few(space: object) -> object:
-    """Checked before any range is spelt out."""
+    """Refuse a space with too many parameters, before any of its ranges is spelt out."""
     if isinstance(space, dict) and len(space) > MOST_PARAMETERS:
         raise ValueError(f"may have at most {MOST_PARAMETERS} parameters")
     return space

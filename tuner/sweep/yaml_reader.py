@@ -25,6 +25,7 @@ Place = tuple[str | int, ...]
 
 
 def parse(path: Path, lines: dict[Place, int]) -> object:
+    """Read a YAML file as plain data, and fill `lines` with the line of each value."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -33,7 +34,7 @@ def parse(path: Path, lines: dict[Place, int]) -> object:
         _check_limits(path, text)
         yaml = YAML(typ="safe", pure=True)
         _index(path, root := yaml.compose(text), (), lines)
-        return root and yaml.constructor.construct_document(root)
+        return yaml.constructor.construct_document(root) if root else None
     except OSError as error:
         raise unreadable(path, error) from None
     except RecursionError:
@@ -52,13 +53,16 @@ def _past_limits(path: Path, line: int) -> InputError:
 
 
 def _check_limits(path: Path, text: bytes) -> None:
-    """ruamel takes seconds over a file past the limits. libyaml, of YAML 1.1, does not."""
+    """Refuse a file that has too many values, or is nested too deep.
+
+    ruamel takes seconds over a file past the limits. libyaml, of YAML 1.1, does not.
+    """
     values, anchored = 0.0, dict[str | None, float]()
     opened: list[tuple[Any, float]] = []  # the start of each collection, and the values before it
     try:
         for event in libyaml.parse(text, libyaml.CSafeLoader):
             if isinstance(event, libyaml.NodeEvent):  # In a mapping, every other node is a key.
-                keyed = opened and isinstance(opened[-1][0], libyaml.MappingStartEvent)
+                keyed = bool(opened) and isinstance(opened[-1][0], libyaml.MappingStartEvent)
                 values += 0.5 if keyed else 1
             if isinstance(event, libyaml.AliasEvent):
                 values += anchored.get(event.anchor, 0)
@@ -111,7 +115,7 @@ def _doubt(text: str, place: Place) -> str:
 
 
 def _check_thousands(path: Path, node: SequenceNode) -> None:
-    """In [512, 1.024], the point is likelier to stand between thousands."""
+    """Refuse a list such as [512, 1.024], where the point is likelier between thousands."""
     plain = [item.value for item in node.value if isinstance(item, ScalarNode) and not item.style]
     dotted = [text for text in plain if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text)]
     if dotted and any(text.isdecimal() and len(text) > 1 for text in plain):

@@ -27,6 +27,8 @@ from tilefarm.tuner.sweep.schema import Sweep
 
 @dataclass(frozen=True)
 class BenchmarkSet:
+    """The configs that a benchmark times in each study, and earlier kernels to time beside them."""
+
     plan: planner.Plan
     configs: dict[Study, dict[str, Config]]  # by role, which names a row of a comparison
     earlier: list[tuple[Study, Trial, Kernel]] = dataclasses.field(default_factory=list)
@@ -39,7 +41,7 @@ def _baselines(planned: planner.Plan) -> BenchmarkSet:
 
 
 def of_sweep(file: SweepFile, farm: Farm) -> BenchmarkSet:
-    """A listed config is timed in every study that allows it."""
+    """A sweep's baselines and `configs`. A config is timed in every study that allows it."""
     lineup = _baselines(planner.make(file, farm))
     studies = lineup.plan.studies
     for position, given in enumerate(file.sweep.configs):
@@ -52,7 +54,10 @@ def of_sweep(file: SweepFile, farm: Farm) -> BenchmarkSet:
 
 
 def _completed(study: Study, given: Config) -> Config | None:
-    """What it leaves out is as in the baseline, or in the search's first guess that fits."""
+    """A listed config with all of its parameters, or None if the study does not allow it.
+
+    What it leaves out is as in the baseline, or in the search's first guess that fits.
+    """
     space = study.space
     firsts = [{name: values[0] for name, values in space.values().items()}]
     if isinstance(space, Space):
@@ -65,6 +70,7 @@ def _completed(study: Study, given: Config) -> Config | None:
 
 
 def _refusal(file: SweepFile, position: int, studies: list[Study]) -> InputError:
+    """The error for a listed config that no study allows, with the likeliest cause."""
     known: dict[str, list[object]] = defaultdict(list)
     for name, values in (pair for study in studies for pair in study.space.values().items()):
         known[name] += values
@@ -79,7 +85,10 @@ def _refusal(file: SweepFile, position: int, studies: list[Study]) -> InputError
 
 
 def of_run(folder: Path, farm: Farm) -> BenchmarkSet:
-    """The run's sweep is planned again, so its files are read and compiled as they are today."""
+    """A run's baselines and winners.
+
+    The run's sweep is planned again, so its files are read and compiled as they are today.
+    """
     with Store(folder) as store, tempfile.TemporaryDirectory() as spare:
         lineup = _baselines(
             planner.make(_sweep_of(store, Path(spare)), farm, records.contests(store))
@@ -109,6 +118,7 @@ def add_earlier(lineup: BenchmarkSet, folder: Path) -> None:
 
 
 def _arguments(sweep: dict[str, Any]) -> str:
+    """A sweep's inputs and arguments, in a form that can be compared."""
     return json.dumps([sweep.get("inputs"), (sweep.get("kernel") or {}).get("arguments")])
 
 
@@ -130,7 +140,10 @@ def _counterparts(planned: planner.Plan, store: Store) -> Iterator[tuple[Study, 
 
 
 def _sweep_of(store: Store, spare: Path) -> SweepFile:
-    """MLIR that is no longer on disk is written to `spare`, from the run's own copy."""
+    """The sweep that a run stored.
+
+    MLIR that is no longer on disk is written to `spare`, from the run's own copy.
+    """
     records.refuse_replayed(store)
     if not store.fact("sweep"):
         raise InputError(f"{store.folder} holds no sweep yet")

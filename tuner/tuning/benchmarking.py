@@ -35,6 +35,8 @@ ROUNDS_SECONDS = 3.0  # For each kernel. Slow ones get fewer rounds.
 
 @dataclass
 class _Entry:
+    """One kernel of a benchmark, and what has been measured of it so far."""
+
     config: Config
     roles: list[str] = field(default_factory=list)
     kernel: Kernel | None = None
@@ -44,6 +46,7 @@ class _Entry:
 
     @property
     def rounds_us(self) -> list[float]:
+        """The median time of each block, or nothing if the kernel has failed."""
         return [statistics.median(block.samples_us) for block in self.blocks if self.good]
 
     @property
@@ -52,7 +55,10 @@ class _Entry:
 
 
 def is_free(folder: Path) -> bool:
-    """A benchmark that was interrupted has stored no trial, and may be started again."""
+    """Whether a benchmark may be written to this folder.
+
+    A benchmark that was interrupted has stored no trial, and may be started again.
+    """
     if not (folder / FILE).exists():
         return True
     with Store(folder) as store:
@@ -65,6 +71,7 @@ def refuse_taken(folder: Path) -> None:
 
 
 def run(lineup: BenchmarkSet, folder: Path, farm: Farm, seconds: float, shown: bool) -> None:
+    """Build, check and time a benchmark's kernels, and store them as a run in `folder`."""
     plan = lineup.plan
     farm.patience = plan.file.sweep.budget.wait
     with Store(folder, write=True) as store, Progress(shown) as progress:
@@ -87,7 +94,7 @@ def run(lineup: BenchmarkSet, folder: Path, farm: Farm, seconds: float, shown: b
 
 
 def _entries(configs: dict[str, Config]) -> list[_Entry]:
-    """One for each distinct config. The baseline comes first."""
+    """An entry for each distinct config, with all of its roles. The baseline comes first."""
     found: dict[str, _Entry] = {}
     for role, config in configs.items():
         found.setdefault(key_of(config), _Entry(config)).roles.append(role)
@@ -96,18 +103,17 @@ def _entries(configs: dict[str, Config]) -> list[_Entry]:
 
 @dataclass
 class _Bench:
+    """The three phases of a benchmark: `prepare`, `sample` and `record`."""
+
     trying: TrialRunner
     farm: Farm
     progress: Progress
 
     def prepare(self, study: Study, entries: Sequence[_Entry]) -> Task[None]:
+        """Build and check each of a study's kernels."""
         for entry in entries:
-            if (
-                entry is not entries[0]
-                and study.needs_oracle
-                and not entries[0].good
-                and study.timed
-            ):
+            lacks_oracle = study.needs_oracle and study.timed and not entries[0].good
+            if lacks_oracle and entry is not entries[0]:
                 entry.first = Outcome("invalid", "the baseline failed, so nothing can check it")
                 continue
             built = entry.kernel or (yield from self.trying.build(study, entry.config))
@@ -117,7 +123,10 @@ class _Bench:
             entry.first = built
 
     def sample(self, card: str, studies: dict[Study, list[_Entry]], seconds: float) -> Task[None]:
-        """A study's rounds follow each other, for a worker keeps only a few studies' inputs."""
+        """Time all of a card's kernels, in passes that go round its devices.
+
+        A study's rounds follow each other, for a worker keeps only a few studies' inputs.
+        """
         timed = {s: own for s, own in studies.items() if any(entry.good for entry in own)}
         devices = [device.name for device in self.farm.devices if device.card == card]
         passes = max(PASSES, len(devices)) if timed else 0
@@ -141,7 +150,8 @@ class _Bench:
                 measure = study.measurement(entry.kernel, self.trying.oracle(study), None, seconds)
                 block = partial(bench_jobs.block, measure, max(0, due - time.monotonic()), seconds)
                 outcome = yield from outcome_of(Job(block, seconds, study.card, device))
-                busy += outcome.busy_s * bool(turn)  # The first round also makes the inputs.
+                if turn > 0:  # The first round also makes the inputs.
+                    busy += outcome.busy_s
                 if outcome.status == "ok":
                     entry.blocks.append(outcome)
                 else:
@@ -151,6 +161,7 @@ class _Bench:
                 return
 
     def record(self, study: Study, entries: Sequence[_Entry]) -> None:
+        """Store a study's trials and, if its baseline works, the verdict on them."""
         for entry in entries:
             if entry.earlier and entry.first and study.timed and not entry.good:
                 why = f"{entry.first.status}: {entry.first.message}"

@@ -22,7 +22,10 @@ CACHE_BYTES = 2 << 30
 
 
 class CompileCache:
-    """The cache only saves time. A file of it that cannot be read or written is passed over."""
+    """Compiles configs on the farm, and keeps their kernels in a folder on this machine.
+
+    The cache only saves time. A file of it that cannot be read or written is passed over.
+    """
 
     def __init__(self) -> None:
         root = os.environ.get("TILEFARM_CACHE") or platformdirs.user_cache_dir("tilefarm")

@@ -24,11 +24,14 @@ SHORTEST_US = 20  # A shorter kernel shows the timer more than the device.
 
 
 def _significant(drift: float) -> float:
+    """The drift, or 1 if it is small enough to be noise."""
     return drift if abs(drift - 1) > NEGLIGIBLE else 1.0
 
 
 @dataclass
 class _Device:
+    """One device's last drift, and what decides when it is timed again."""
+
     drift: float = 1.0
     trials: int = EVERY  # since its drift was timed
     credit_s: float = 0.0
@@ -37,7 +40,7 @@ class _Device:
 
 
 class Drift:
-    """Of one card's devices."""
+    """Follows how each of one card's devices speeds up or slows down during a sweep."""
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class Drift:
         return [self._time(name) for name, device in self._devices.items() if device.trials]
 
     def _time(self, name: str) -> Task[None]:
+        """Time the baseline on one device, and store its drift. Other trials there wait for it."""
         device, found = self._devices[name], list[float]()
         promise = device.timing = Future()
         device.trials, device.credit_s = 0, 0.0

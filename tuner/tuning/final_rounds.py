@@ -24,6 +24,7 @@ Note = Callable[[str], None]
 
 
 def _groups(standings: Sequence[StudyState]) -> list[list[StudyState]]:
+    """The studies, grouped so that one kernel must serve all of a group."""
     groups = defaultdict(list)
     for standing in standings:
         groups[standing.study.group].append(standing)
@@ -33,6 +34,7 @@ def _groups(standings: Sequence[StudyState]) -> list[list[StudyState]]:
 def _finalists(
     group: Sequence[StudyState], later: Callable[[Trial], float]
 ) -> dict[StudyState, list[Trial]]:
+    """The trials that each study of a group sends to the finals."""
     doubt, own = ONE_MOMENT[not group[0].study.target.is_gpu], {}
     for standing in group:
         leaders = finals.finalists(trials := standing.past.trials, later)
@@ -43,6 +45,7 @@ def _finalists(
 def rechecks(
     trying: TrialRunner, standings: Sequence[StudyState], note: Note
 ) -> Iterator[Task[None]]:
+    """A task for each group of studies, which checks its finalists at untuned launches."""
     later = drift.timed_next(trying.store.events())
     return (_recheck(trying, group, later, note) for group in _groups(standings))
 
@@ -50,7 +53,10 @@ def rechecks(
 def _recheck(
     trying: TrialRunner, group: Sequence[StudyState], later: Callable[[Trial], float], note: Note
 ) -> Task[None]:
-    """A finalist that is wrong at another launch becomes a failed trial, and gives up its place."""
+    """Check a group's finalists at other launches, until all that remain have passed.
+
+    A finalist that is wrong at another launch becomes a failed trial, and gives up its place.
+    """
     store, study = trying.store, group[0].study
     passed = next((standing.study for standing in group if standing.baseline), None)
     while waiting := {
@@ -80,6 +86,7 @@ def _recheck(
 
 
 def _rechecked(trial: Trial, failure: Outcome | None, study: Study) -> Trial:
+    """The trial with its failure at another launch, or with the launches that it has passed."""
     if failure:
         failed = replace(trial, status=failure.status, message=failure.message)
         return replace(failed, time_us=None, samples_us=[])
@@ -90,6 +97,7 @@ def _rechecked(trial: Trial, failure: Outcome | None, study: Study) -> Trial:
 def of_card(
     trying: TrialRunner, standings: Sequence[StudyState], note: Note
 ) -> Iterator[Task[None]]:
+    """A task for each of a card's studies, which holds its finals."""
     later = drift.timed_next(trying.store.events())
     for group in _groups(standings):
         own = _finalists(group, later)
@@ -99,6 +107,10 @@ def of_card(
 def _hold(
     trying: TrialRunner, standing: StudyState, own: dict[StudyState, list[Trial]], note: Note
 ) -> Task[None]:
+    """Time one study's baseline against its group's finalists, and store the verdict.
+
+    Finals that are stored with the same entrants are not held again.
+    """
     baseline, study, store = standing.baseline, standing.study, trying.store
     if not baseline and (study.needs_baseline or not own[standing]):
         return

@@ -15,6 +15,7 @@ TIE = 1.03  # However noisy the times, a finalist this much slower than the fast
 
 
 def binary_of(trial: Trial) -> str:
+    """What names a trial's machine code. Several configs may have the same."""
     return str(trial.conditions.get("binary", trial.kernel))
 
 
@@ -45,7 +46,9 @@ def finalists(
 def outsiders(
     trials: Sequence[Trial], leaders: Sequence[Trial], doubt: float, share: float
 ) -> list[Trial]:
-    """Those that a busy moment may have kept from the lead, by making them `doubt` times as slow.
+    """Further finalists, beside the `leaders`.
+
+    Those that a busy moment may have kept from the lead, by making them `doubt` times as slow.
 
     They get this `share` of the places and of the time that there are for such trials.
     """
@@ -66,12 +69,13 @@ def _least_us(trial: Trial) -> float:
 
 
 def _timed(trials: Sequence[Trial]) -> list[Trial]:
-    """By config, for the order of arrival settles nothing."""
+    """The candidates that have a time, sorted by config so that their order of arrival is moot."""
     timed = (t for t in trials if t.time_us is not None and not t.baseline)
     return sorted(timed, key=lambda trial: key_of(trial.config))
 
 
 def _named(timed: Sequence[Trial], binaries: Sequence[str]) -> list[Trial]:
+    """The first trial of each of these binaries."""
     first = {binary_of(trial): trial for trial in reversed(timed)}
     return [first[binary] for binary in dict.fromkeys(binaries)]
 
@@ -79,7 +83,9 @@ def _named(timed: Sequence[Trial], binaries: Sequence[str]) -> list[Trial]:
 def decide(
     baseline: Trial | None, own: Sequence[Trial], samples: Mapping[str, list[float]], device: str
 ) -> Final:
-    """The first half of the rounds picks the challenger, and the second half alone measures it.
+    """The verdict of a study's finals, from each trial's samples.
+
+    The first half of the rounds picks the challenger, and the second half alone measures it.
 
     Without a baseline the challenger wins unopposed, and one of `own` must have samples.
     """
@@ -103,8 +109,11 @@ def decide(
 
 
 def _challenger(own: Sequence[Trial], samples: Mapping[str, list[float]]) -> Trial | None:
-    """Finalists that cannot be told from the fastest are tied. The config that sorts first wins a
-    tie, whatever the noise and the order of the trials."""
+    """The finalist that meets the baseline.
+
+    Finalists that cannot be told from the fastest are tied. The config that sorts first wins a tie,
+    whatever the noise and the order of the trials.
+    """
     timed = [(trial, taken) for trial in own if (taken := samples[str(trial.trial)])]
     if not timed:
         return None

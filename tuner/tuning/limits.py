@@ -16,6 +16,7 @@ from tilefarm.workers import jobs
 def measure(
     store: Store, card: str, standings: Sequence[StudyState], note: Callable[[str], None]
 ) -> Task[None]:
+    """Measure the card's limits unless the run has them, and set each study's `floor_us`."""
     target, rows = standings[0].study.target, {study.key: study for study in store.studies()}
     bounded = [standing for standing in standings if rows[standing.study.key].bytes]
     if bounded and card not in store.fact("limits", {}):

@@ -61,7 +61,10 @@ def describe(file: SweepFile) -> list[str]:
 
 
 def run(file: SweepFile, folder: Path, trials: int | None = None, shown: bool = True) -> None:
-    """Goes on from the trials that `folder` holds. The first row that ran is the baseline."""
+    """Search a recorded space, and store the trials as replayed.
+
+    Goes on from the trials that `folder` holds. The first row that ran is the baseline.
+    """
     sweep, (space, rows), history = file.sweep, _load(file), History(file)
     study = as_study(space, codec.fingerprint([space.kernel, space.card, repr(space.rows)]))
     allowance = stopping.TrialBudget(sweep, trials)
@@ -114,7 +117,10 @@ def _record(store: Store, study: Study, row: Row, baseline: bool) -> Trial:
 
 
 def _final(done: list[Trial]) -> Final:
-    """There is nothing to time again, so the speed-up is that of two recorded times."""
+    """The verdict on a replayed study.
+
+    There is nothing to time again, so the speed-up is that of two recorded times.
+    """
     time_us, winner = min((t.time_us, t.trial) for t in done if t.time_us and t.trial)
     baseline_us = done[0].time_us or time_us
     speedup, verdict = baseline_us / time_us, "faster" if time_us < baseline_us else "same"

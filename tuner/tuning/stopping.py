@@ -38,7 +38,7 @@ class TrialBudget:
         """Why a study that has started this many trials gets no more, or nothing."""
         if self.limit is not None and started >= self.limit:
             return SPENT.format(self.limit)
-        return TIME_UP * (time.monotonic() > self.deadline)
+        return TIME_UP if time.monotonic() > self.deadline else ""
 
 
 class EarlyStopping:

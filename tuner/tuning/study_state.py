@@ -14,6 +14,8 @@ from tilefarm.tuner.tuning.stopping import PATIENCE, EarlyStopping
 
 @dataclass
 class Past:
+    """A study's stored trials, and the figures that follow from them."""
+
     trials: list[Trial] = field(default_factory=list)
     gains: EarlyStopping = field(default_factory=EarlyStopping)
     binaries: dict[str, Trial] = field(default_factory=dict)  # the first trial of each
@@ -26,13 +28,14 @@ class Past:
 
 
 class StudyState:
+    """What changes of a study as a sweep runs: its trials, its search, and why it stopped."""
+
     def __init__(self, study: Study, store: Store) -> None:
         self.study, self._store = study, store
         self.count, self.best_us, _ = store.standing(study.key)
         self.baseline = store.baseline(study.key)  # its row, if candidates can be held against it
-        if (
-            self.baseline and not self.baseline.passed
-        ):  # It is tried again: it may only have met bad luck.
+        if self.baseline and not self.baseline.passed:
+            # It is tried again: it may only have met bad luck.
             self.baseline, self.count = None, self.count - 1
         self.floor_us = 0.0  # by the card's roofline
         self.running = 0
@@ -50,7 +53,7 @@ class StudyState:
         return past
 
     def add(self, trial: Trial) -> None:
-        """The trial has just been stored."""
+        """Count a trial that has just been stored."""
         past = self.past
         if not past.trials or past.trials[-1].trial != trial.trial:
             past.add(trial)
@@ -61,14 +64,16 @@ class StudyState:
             self.best_us = min(trial.time_us, self.best_us or trial.time_us)
 
     def reread(self) -> None:
-        """Some of its stored trials have been amended."""
+        """Read the trials again when they are next needed, for some have been amended."""
         vars(self).pop("past", None)
 
     @property
     def started(self) -> int:
+        """How many trials have ended or are under way."""
         return self.count + self.running
 
     def worth(self) -> float:
+        """How much time the program may still gain from this study's next trial."""
         if not self.baseline and self.best_us is None and self.started <= PATIENCE:
             return math.inf  # Its baseline failed, so the program cannot run without a kernel.
         launches = self.study.weight * self.study.launches

@@ -18,6 +18,11 @@ from tilefarm.tuner.tuning.tuners import SweepTuner
 
 
 def run(file: SweepFile, folder: Path, farm: Farm, trials: int | None, shown: bool) -> None:
+    """Plan a sweep and tune it, going on from whatever `folder` holds.
+
+    It raises TilefarmError at the end if a card lost its last device. All trials are stored by
+    then.
+    """
     farm.patience, history = file.sweep.budget.wait, History(file)
     with contextlib.ExitStack() as stack:
 
@@ -62,14 +67,14 @@ def watching(farm: Farm, store: Store, progress: Progress) -> Iterator[set[str]]
     def keep(subject: str, kind: str, message: str) -> None:
         with store.transaction():
             store.put(Event(time.time(), subject, kind, message))
-            for device in farm.devices if kind == "joined" else ():
-                if device.name == subject:
+            for device in farm.devices:
+                if kind == "joined" and device.name == subject:
                     cards.add(device.card)
                     records.put_device(store, device)
 
     def report(subject: str, kind: str, message: str) -> None:
         keep(subject, kind, message)
-        again = "its worker was lost, and its job is tried again: " * (kind == "lost")
+        again = "its worker was lost, and its job is tried again: " if kind == "lost" else ""
         progress.note(message if kind == "waiting" else f"{subject}: {again}{message}")
 
     for device in farm.devices:

@@ -30,17 +30,20 @@ BASELINE_SECONDS = 600  # Everything is measured against the baseline, however s
 
 
 def binary_of(kernel: Kernel) -> str:
-    """Kernels with the same hash do the same on a device."""
+    """A hash of a kernel's code and launch. Kernels with the same one do the same on a device."""
     return codec.fingerprint([kernel.digest, kernel.geometry, kernel.dynamic_shared_bytes])
 
 
 class TrialRunner:
+    """The steps of a trial, each as a task: `build`, `check`, and then `record`."""
+
     def __init__(self, store: Store, timeout: float) -> None:
         """`timeout` is the sweep's, for one trial."""
         self.store, self.timeout, self.builds = store, timeout, CompileCache()
         self._baselines: dict[Study, Kernel] = {}
 
     def build(self, study: Study, config: Config) -> Task[Kernel | Outcome]:
+        """Compile a config, or take it from the cache. An outcome says why it has no kernel."""
         least = tools.COMPILE_SECONDS if config == study.baseline_config else COMPILE_SECONDS
         built = yield from self.builds.kernel(study, config, max(least, self.timeout))
         if config == study.baseline_config and isinstance(built, Kernel):
@@ -48,7 +51,7 @@ class TrialRunner:
         return built
 
     def baseline(self, study: Study) -> Kernel:
-        """It must have been built or stored."""
+        """The kernel of a study's baseline, which must have been built or stored."""
         if study not in self._baselines:
             stored = self.store.baseline(study.key)
             assert stored
@@ -56,10 +59,14 @@ class TrialRunner:
         return self._baselines[study]
 
     def oracle(self, study: Study) -> Kernel | None:
+        """The baseline's kernel, if only it can say what the outputs should be."""
         return self.baseline(study) if study.needs_oracle else None
 
     def seconds(self, study: Study, kernel: Kernel) -> float:
-        """For its check, and for each sample. A user's own baseline may hang like any config."""
+        """How long a kernel's check, and each of its samples, may take.
+
+        For its check, and for each sample. A user's own baseline may hang like any config.
+        """
         patient = kernel is self._baselines.get(study) and generators.is_iree(kernel.generator)
         return max(BASELINE_SECONDS, self.timeout) if patient else self.timeout
 
@@ -107,7 +114,7 @@ class TrialRunner:
         outcome: Outcome,
         noted: Mapping[str, Any] = {},
     ) -> Trial:
-        """`noted` adds to the trial's conditions."""
+        """Store a trial, and return it with its number. `noted` adds to its conditions."""
         samples, conditions = list(outcome.samples_us), {**outcome.conditions, **noted}
         time_us = statistics.median(samples) if samples else None
         if time_us and len(samples) > 3:
@@ -136,6 +143,7 @@ class TrialRunner:
 
 
 def outcome_of(job: Job) -> Task[Outcome]:
+    """Run a job that gives an outcome. A crash, a timeout or an error becomes one too."""
     try:
         outcome: Outcome = yield job
     except NoDevice:

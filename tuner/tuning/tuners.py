@@ -33,6 +33,11 @@ AHEAD = 8  # Candidates that are compiled ahead of each device, at the most.
 
 
 class SweepTuner:
+    """Tunes all of a plan's studies. It keeps their budget and their searches.
+
+    Each card's studies are driven apart, and come here to ask for a config and to tell its time.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -61,7 +66,10 @@ class SweepTuner:
         self.lanes = [CardTuner(self, card, standings) for card, standings in cards.items()]
 
     def run(self) -> None:
-        """A card that loses its last device is given up: see each lane's `abandoned`."""
+        """Tune until every study has stopped and had its finals.
+
+        A card that loses its last device is given up: see each lane's `abandoned`.
+        """
         self.farm.run([], self._more)
         self.trying.builds.prune()
 
@@ -82,9 +90,11 @@ class SweepTuner:
         return standing.stopped or spent
 
     def wants(self, standing: StudyState) -> bool:
+        """Whether the study should get another trial."""
         return not self._over(standing)
 
     def ask(self, standing: StudyState, hurried: bool) -> Config | None:
+        """A study's next config, or None if none is left. `hurried` trades quality for speed."""
         study = standing.study
         standing.search = standing.search or self._search(standing)
         if (config := standing.search.ask(hurried)) is None:
@@ -96,6 +106,7 @@ class SweepTuner:
         return config
 
     def _search(self, standing: StudyState) -> Search:
+        """A study's search, rebuilt from its stored trials and given the history to learn from."""
         study, settings = standing.study, self.sweep.search
         wanted = not self.history.is_off and name_of(settings.sampler) == "default"
         found, leads = study.measured() if wanted else ([], [])
@@ -111,18 +122,25 @@ class SweepTuner:
         return Search(study.space, trials, settings.seed, settings.sampler, sources, leads)
 
     def tell(self, standing: StudyState, trial: Trial) -> None:
+        """Give a study's search a trial's time. A search that is over is freed."""
         assert standing.search
         standing.search.tell(trial.config, trial.adjusted_us)
         if not standing.running and self._over(standing):
             standing.search = None
 
     def stopped(self, standings: Sequence[StudyState]) -> None:
+        """Store why each of these studies' searches ended."""
         reasons = {standing.study.key: self._over(standing) for standing in standings}
         with self.store.transaction():
             self.store.update_fact("stopped", reasons)
 
 
 class CardTuner:
+    """Takes all studies of one model of card through their baselines, search and finals.
+
+    It hands the farm tasks as there is room for them, and sets `abandoned` if no device is left.
+    """
+
     def __init__(self, tuning: "SweepTuner", card: str, standings: Sequence[StudyState]) -> None:
         self.card, self.standings = card, standings
         self.abandoned: NoDevice | None = None
@@ -134,13 +152,14 @@ class CardTuner:
         self._tasks = self._phases()
 
     def more(self) -> Task[None] | None:
-        """A task that can start now."""
+        """A task that can start now, or None if it must wait for those that are under way."""
         if self.abandoned or not (task := next(self._tasks, None)):
             return None
         self._running += 1
         return self._counted(task)
 
     def _counted(self, task: Task[None]) -> Task[None]:
+        """Run a task, and note when it ends, or that the card has lost its last device."""
         try:
             yield from task
         except NoDevice as error:
@@ -148,11 +167,13 @@ class CardTuner:
         self._running -= 1
 
     def _together(self, tasks: Iterable[Task[None]]) -> Iterator[Task[None] | None]:
+        """One phase: its tasks, and then None for as long as any of them runs."""
         yield from tasks
         while self._running:
             yield None
 
     def _phases(self) -> Iterator[Task[None] | None]:
+        """All of the card's tasks in order, with None wherever the next cannot start yet."""
         began, timed = time.time(), self.standings[0].study.timed
         yield from self._together(self._baseline(s) for s in self.standings if not s.baseline)
         ready = [(s.study, s.baseline) for s in self.standings if s.baseline]
@@ -172,6 +193,7 @@ class CardTuner:
         yield from final_rounds.of_card(self._trying, self.standings, self._note)
 
     def _baseline(self, standing: StudyState) -> Task[None]:
+        """Build, check, time and store a study's baseline."""
         study = standing.study
         built = yield from self._trying.build(study, study.baseline_config)
         kernel = built if isinstance(built, Kernel) else None
@@ -192,6 +214,7 @@ class CardTuner:
         return max(1, devices + max(devices, min(compilers, AHEAD * devices)))
 
     def _candidate(self) -> Task[None] | None:
+        """The next trial of the search, if there is room for one and some study wants it."""
         unfilled = self._room() - self._running
         while unfilled > 0 and (standing := self._neediest()):
             if (config := self._tuning.ask(standing, unfilled >= BEHIND)) is not None:
@@ -199,6 +222,7 @@ class CardTuner:
         return None
 
     def _neediest(self) -> StudyState | None:
+        """The study that gets the next trial, or None if all have stopped."""
         tuning, last = self._tuning, self._turn
         if last and last.started % TURN and not tuning.timeboxed and tuning.wants(last):
             return last
@@ -209,6 +233,7 @@ class CardTuner:
         return self._turn
 
     def _trial(self, standing: StudyState, config: Config) -> Task[None]:
+        """One whole trial: compile, check, time and store it, and tell the search."""
         study = standing.study
         built = yield from self._trying.build(study, config)
         if isinstance(built, Outcome):
@@ -220,7 +245,7 @@ class CardTuner:
         self._tuning.tell(standing, trial)
 
     def _measured(self, standing: StudyState, config: Config, kernel: Kernel) -> Task[Trial]:
-        """Configs that compile to one binary share one measurement."""
+        """Check, time and store a kernel. Configs with one binary share one measurement."""
         study, binary = standing.study, binary_of(kernel)
         while binary in standing.measuring:
             yield from standing.measuring[binary].wait()

@@ -31,7 +31,7 @@ class Setup:
 
 
 class Arguments:
-    """Reads each `.npy` file once, for all sizes."""
+    """Settles a sweep's `arguments` at each size. Each `.npy` file is read once for them all."""
 
     def __init__(self, file: SweepFile, listed: Sequence[KernelArgument]) -> None:
         self.file, self.listed = file, listed
@@ -61,6 +61,7 @@ class Arguments:
         return tuple(found[position] for position in sorted(found)), names
 
     def _number(self, place: Place, given: object, dtype: str, names: Mapping[str, float]) -> Any:
+        """The value of a number or an expression, which must fit in `dtype`."""
         kind = dtypes.ELEMENTS[dtype]
         value = evaluate(self.file, place, given, names, dtypes.is_whole(kind))
         limits = np.iinfo(kind) if kind.kind in "iu" else None
@@ -75,6 +76,7 @@ class Arguments:
     def _array(
         self, place: Place, entry: KernelArgument, names: Mapping[str, float], room: int
     ) -> Argument:
+        """An array argument at one size. It may take at most `room` bytes."""
         axes = enumerate(entry.shape or ())
         shape = tuple(evaluate(self.file, (*place, "shape", i), n, names, True) for i, n in axes)
         if min(shape, default=0) < 0:
@@ -89,6 +91,7 @@ class Arguments:
         return array if entry.file else self._filled(place, entry, array, names)
 
     def _loaded(self, array: Argument, path: Path, any_shape: bool) -> Argument:
+        """The array with the shape of a `.npy` file, whose header must agree with the sweep."""
         try:
             stored = np.lib.format.open_memmap(path, "r")  # This reads only the header.
         except OSError as error:
@@ -103,7 +106,10 @@ class Arguments:
         return replace(array, shape=stored.shape, fill="file")
 
     def with_files(self, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
-        """Reading them comes last, so that a refusal does not wait for it."""
+        """The arguments with their files' contents.
+
+        Reading them comes last, so that a refusal does not wait for it.
+        """
         for entry in self.listed:
             if entry.file and entry.name not in self._files:
                 self._files[entry.name] = self.file.resolve(entry.file).read_bytes()
@@ -112,6 +118,7 @@ class Arguments:
     def _filled(
         self, place: Place, entry: KernelArgument, array: Argument, names: Mapping[str, float]
     ) -> Argument:
+        """The array with its `fill` settled, all of whose values must fit in its type."""
         whole = dtypes.is_whole(array.kind)
         ranged = whole or entry.low is not None or entry.high is not None
         fill = entry.fill if entry.fill is not None else "uniform" if ranged else "normal"
@@ -130,18 +137,17 @@ class Arguments:
         if fill == "uniform" and not -math.inf < low < high < math.inf:
             raise self.file.error(place, f"`low`, {low}, should be below `high`, {high}")
         last = low + step * max(0, math.prod(array.shape or ()) - 1)
-        self._number(
-            place,
-            high - whole if fill == "uniform" else last if fill != "normal" else 0,
-            array.dtype,
-            names,
-        )
+        if fill == "uniform":
+            last = high - 1 if whole else high
+        if fill != "normal":
+            self._number(place, last, array.dtype, names)  # This refuses one that does not fit.
         return replace(array, fill=fill, value=low, high=high, step=step)
 
 
 def setups_of(
     file: SweepFile, listed: Sequence[KernelArgument] | None, sizes: Sequence[KernelSize]
 ) -> list[Setup]:
+    """The arguments and the names at each size."""
     if listed is None:
         return [Setup(size, None, dict(size.values)) for size in sizes]
     arguments = Arguments(file, listed)

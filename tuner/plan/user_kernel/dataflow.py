@@ -25,12 +25,16 @@ def _addressing(graph: Graph) -> set[str]:
         if node.op == "sync":
             found |= {a for a, b in zip(node.operands, node.results, strict=True) if b in found}
         elif found & set(node.results) and not node.access:
-            found |= set(node.operands[node.op in ("demux", "mux", "select") :])
+            selects = node.op in ("demux", "mux", "select")  # Its first operand only chooses.
+            found |= set(node.operands[1:] if selects else node.operands)
     return found
 
 
 def _usual_arguments(graph: Graph) -> list[KernelArgument]:
-    """Each thread gets an index of its own, as aligned as the graph promises, and random data."""
+    """The arguments of a graph whose sweep lists none.
+
+    Each thread gets an index of its own, as aligned as the graph promises, and random data.
+    """
     accesses = [node.access for node in graph.nodes if node.access]
     step = max((access.alignment // SIZES[access.dtype] for access in accesses), default=1)
     addressing, found = _addressing(graph), []
@@ -49,6 +53,7 @@ def _usual_arguments(graph: Graph) -> list[KernelArgument]:
 
 
 def _check(file: SweepFile, graph: Graph, setup: Setup) -> None:
+    """Refuse arguments that are not what the graph takes and returns."""
     wanted, given = [*graph.arguments, *graph.results], setup.arguments or ()
     if not isinstance(threads := setup.names.get(THREADS), int) or threads < 1:
         raise file.error(("sizes",), f"each size needs `{THREADS}`, a whole number from 1")
@@ -68,6 +73,7 @@ def _check(file: SweepFile, graph: Graph, setup: Setup) -> None:
 
 
 def complete(file: SweepFile, own: UserKernel) -> UserKernel:
+    """Give a graph its arguments, its launch, and the interpreter as its reference."""
     recipe: Recipe = own.recipe
     text, path = recipe.files[0].text, recipe.files[0].path
     with file.blamed(("kernel", "source")):

@@ -23,6 +23,7 @@ WORKGROUP_SIZE = "workgroup_size"
 
 
 def read(file: SweepFile, source: File, local: Farm) -> UserKernel:
+    """Describe a dump as a user's kernel, whose only parameter is its workgroup size."""
     for key in ("baseline", "function", "include", "exclude", "flag_sets", "parameters"):
         if getattr(file.sweep, key):
             raise file.error((key,), "does not apply to the dump of one finished kernel")
@@ -67,6 +68,7 @@ def read(file: SweepFile, source: File, local: Farm) -> UserKernel:
 
 
 def _setup(file: SweepFile, dump: Dump, names: list[str], size: KernelSize) -> Setup:
+    """A dump's arguments and grid at one size."""
     given = [size.values.get(name) for name in names]
     if not all(isinstance(n, int) and n >= 0 for n in given):
         raise file.error(("sizes",), f"each size needs whole numbers for {', '.join(names)}")
@@ -93,7 +95,7 @@ def _setup(file: SweepFile, dump: Dump, names: list[str], size: KernelSize) -> S
 
 
 def _binding(dump: Dump, launch: Launch, binding: int) -> Argument:
-    """Any integer may be an index, so integers are 0 or 1."""
+    """The array for one binding. Any integer may be an index, so integers are 0 or 1."""
     mine = {i: buffer for i, buffer in enumerate(dump.buffers) if buffer.binding == binding}
     dtype = next((buffer.dtype for buffer in mine.values()), "i8")
     ends = (

@@ -15,12 +15,15 @@ from tilefarm.tuner.sweep.yaml_reader import Place
 
 @dataclass(frozen=True)
 class KernelSize:
+    """One entry of `sizes` for a user's kernel: a value for each name."""
+
     label: str
     weight: float
     values: dict[str, float]
 
 
 def sizes_of(file: SweepFile, default: Mapping[str, float] = {}) -> list[KernelSize]:
+    """The sweep's sizes, or else `default`. All must have the same names."""
     entries = file.sweep.sizes or [dict(default)]
     names = [name for name in entries[0] if name != "weight"]
 
@@ -50,7 +53,7 @@ def known(file: SweepFile, place: Place, formulas: Iterable[Formula], names: Ite
 def evaluate(
     file: SweepFile, place: Place, given: object, names: Mapping[str, Any], whole: bool = False
 ) -> Any:
-    """A number, or an expression for one."""
+    """The value of a number or an expression at `place` in the sweep. Errors name its line."""
     if not isinstance(given, str) and not (whole and isinstance(given, float)):
         return given
     with file.blamed(place):

@@ -31,6 +31,7 @@ USUAL_TARGETS = {"cpu": "cpu", "cuda": "cuda:sm_90", "hip": "hip:gfx942"}
 
 
 def read(file: SweepFile) -> UserKernel:
+    """Read and check a sweep's `kernel`, its `baseline` and its `space`. Nothing is compiled."""
     sweep, section = file.sweep, file.sweep.kernel
     assert section
     own = UserKernel(spec.read(file, "kernel", section), [], search_space.values_of(file))
@@ -62,6 +63,7 @@ def read(file: SweepFile) -> UserKernel:
 
 
 def _check_names(file: SweepFile, own: UserKernel) -> None:
+    """Refuse names that clash or have no value, and note the parameters that nothing uses."""
     fixed = own.setups[0].names
     for name in own.values:
         if name in fixed or name in [argument.name for argument in own.setups[0].arguments or ()]:
@@ -82,6 +84,7 @@ def _check_names(file: SweepFile, own: UserKernel) -> None:
 
 
 def targets(file: SweepFile, recipe: Recipe, devices: Sequence[DeviceInfo]) -> list[str]:
+    """The sweep's `targets`; or else those of the GPUs that suit the kernel; or a usual one."""
     kinds = source.kinds(recipe)
     for position, name in enumerate(file.sweep.targets):
         if name.partition(":")[0] not in kinds:
@@ -92,7 +95,7 @@ def targets(file: SweepFile, recipe: Recipe, devices: Sequence[DeviceInfo]) -> l
 
 
 def version(recipe: Recipe, farm: Farm) -> str:
-    """Asked of a worker, for that is where the compiler runs."""
+    """The compiler's version. It is asked of a worker, for that is where the compiler runs."""
     found: str = farm.call(Job(partial(source.version, recipe), VERSION_SECONDS))
     return found
 
@@ -100,7 +103,7 @@ def version(recipe: Recipe, farm: Farm) -> str:
 def studies(
     file: SweepFile, own: UserKernel, cards: Sequence[tuple[Target, str]], farm: Farm
 ) -> list[KernelStudy]:
-    """Adds to `own.notes`."""
+    """A study for each size and card. What the user should know of them goes into `own.notes`."""
     found = []
     for target, card in cards:
         if card == EMULATOR:

@@ -10,7 +10,10 @@ from tilefarm.workers.checking.user_case import Script
 
 
 def script(file: SweepFile, given: str, names: Iterable[str]) -> Script:
-    """`given` is FILE:FUNCTION. `names` is what the function may take."""
+    """Find the user's reference function, and check that its parameters can be given.
+
+    `given` is FILE:FUNCTION. `names` is what the function may take.
+    """
     path, _, function = given.rpartition(":")
     with file.blamed(("kernel", "reference")):
         if not path or not function.isidentifier():

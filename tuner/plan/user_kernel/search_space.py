@@ -25,6 +25,7 @@ _MISTYPED = re.compile(r"[-+\u2212\u2013]?\d[\d\s,.;:'\u2019\u2013-]*[kKM]?|rang
 
 
 def values_of(file: SweepFile) -> dict[str, list[Setting]]:
+    """Each parameter's values, once they are found to be well formed and distinct."""
     found: dict[str, list[Setting]] = {}
     for name, values in file.sweep.space.items():
         with file.blamed(("space", name)):
@@ -42,6 +43,7 @@ def _order(value: Setting) -> tuple[float, str]:
 
 
 def _value(value: Setting) -> Setting:
+    """A value, with text that spells a number made that number. A likely typo is refused."""
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{value} is not a finite number")
     if not isinstance(value, str):
@@ -57,6 +59,7 @@ def _value(value: Setting) -> Setting:
 
 
 def constraints(file: SweepFile, names: Sequence[str]) -> list[Formula]:
+    """The sweep's constraints, parsed. Each may use only `names`."""
     found = []
     for position, text in enumerate(file.sweep.constraints):
         with file.blamed(("constraints", position)):
@@ -84,10 +87,11 @@ def _launchable(recipe: Recipe, target: Target, fixed: Names, config: Config) ->
 
 
 def _features(recipe: Recipe, fixed: Names, config: Config) -> dict[str, float]:
+    """The threads and the workgroups of a config's launch, for the search's model."""
     launch = {"threads": recipe.workgroup_size, "workgroups": recipe.workgroup_count}
     found = {name: 1.0 for name, formulas in launch.items() if formulas}
     for name in found:
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(InputError):  # The config's trial will give the message.
             found[name] = math.prod(triple(launch[name], {**fixed, **config}))
     return found
 
@@ -99,7 +103,10 @@ def grid(
     target: Target,
     fixed: Names,
 ) -> Grid:
-    """A workgroup that the target cannot launch is left out, as if by a constraint."""
+    """The space at one size and on one target.
+
+    A workgroup that the target cannot launch is left out, as if by a constraint.
+    """
     tests: list[Constraint] = [
         (test.names, partial(_holds, file, position, test, fixed))
         for position, test in enumerate(constraints(file, [*values, *fixed]))

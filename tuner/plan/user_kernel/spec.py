@@ -33,6 +33,7 @@ class UserKernel:
 
 
 def parameters_of(arguments: Sequence[Argument] | None) -> tuple[Parameter, ...] | None:
+    """What a kernel's function must take, to be given these arguments."""
     if arguments is None:
         return None
     return tuple(Parameter(each.name, each.dtype, each.shape is not None) for each in arguments)
@@ -55,6 +56,7 @@ def _folders(file: SweepFile, options: Sequence[str]) -> tuple[list[Path], list[
 
 
 def _name(code: Code, language: source.Language, text: str) -> str:
+    """The kernel's name: the one that the sweep gives, or else the only one in its IR or PTX."""
     if (names := language.kernels(text)) is None:
         if not code.name:
             raise InputError("this key is required: the kernel's name in its source")
@@ -69,6 +71,7 @@ def _name(code: Code, language: source.Language, text: str) -> str:
 
 
 def read(file: SweepFile, key: str, code: Code) -> Recipe:
+    """The recipe of the section `key`, with its files read. It has no parameters yet."""
     with file.blamed((key, "options")):
         folders, options = _folders(file, code.options)
         shlex.split(" ".join(formula.without_slots(option) for option in options))
@@ -87,8 +90,8 @@ def read(file: SweepFile, key: str, code: Code) -> Recipe:
     size = size or tuple(map(str, reader.declared_size(first.text, name)))
     compiled = (searched, tuple(options), code.compiler or "")
     recipe = Recipe(language, name, files, None, *compiled, size, count, str(code.shared_bytes))
-    for each in _LAUNCH if source.kinds(recipe) == ("cpu",) else ():
-        if getattr(code, each):
+    for each in _LAUNCH:
+        if getattr(code, each) and source.kinds(recipe) == ("cpu",):
             raise file.error((key, each), "is for GPUs: on a CPU the function is called once")
     return recipe
 
@@ -97,8 +100,9 @@ def taking(
     file: SweepFile, key: str, recipe: Recipe, arguments: Sequence[Argument] | None
 ) -> Recipe:
     """The recipe of a kernel that is launched with these arguments."""
-    for name in _LAUNCH if arguments is not None and source.kinds(recipe) != ("cpu",) else ():
-        if not getattr(recipe, name):
+    launched_on_gpu = arguments is not None and source.kinds(recipe) != ("cpu",)
+    for name in _LAUNCH:
+        if launched_on_gpu and not getattr(recipe, name):
             raise file.error((key, name), "this key is required for a GPU kernel")
     return replace(recipe, parameters=parameters_of(arguments))
 

@@ -28,11 +28,14 @@ class Origin:
     rival: Recipe | None = None  # the baseline, if it is another source
 
     def recipe_for(self, config: Config) -> Recipe:
+        """The recipe of a config. The empty config stands for a baseline of its own source."""
         return self.rival if self.rival and not config else self.recipe
 
 
 @dataclass(kw_only=True, eq=False)
 class KernelStudy(Study):
+    """The search for the parameters of a user's kernel, at one size and on one card."""
+
     problem: KernelProblem
     made_from: Origin
     compiler: str  # its version
@@ -75,7 +78,7 @@ class KernelStudy(Study):
         return *self.work, "vector"
 
     def metrics(self, config: Config, time_us: float) -> dict[str, float]:
-        """A metric that has no value for this config is left out."""
+        """The sweep's `metrics` for a trial. One that has no value for this config is left out."""
         times = {name: time_us * unit for name, unit in TIMES.items()}
         names = {**self.made_from.names, **config, **times}
         found = {}
@@ -83,6 +86,6 @@ class KernelStudy(Study):
             try:
                 if math.isfinite(value := float(formula.parse(text)(names))):
                     found[name] = value
-            except (InputError, KeyError, ValueError):
+            except (InputError, KeyError, ValueError):  # Its cell stays empty, and the time stands.
                 continue
         return found
