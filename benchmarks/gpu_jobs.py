@@ -58,7 +58,7 @@ def screen(
         gpu.driver.download(after[binding], loaded.memory.blocks[binding])
     for part in _sample(problem):
         got = example.view(after, part.buffer)[part.index]
-        if not (right := case.agrees(got, part, None, jobs.slack_for(kernel, problem))).all():
+        if not (right := case.agrees(got, part, None, problem.slack(kernel))).all():
             return jobs.Outcome("wrong_result", f"{(~right).sum()} of {len(right)} are wrong")
     return jobs.Outcome("ok", "", sampling.screen(lambda n: loaded.time(n, True), 1, best_us)[0])
 

@@ -18,7 +18,7 @@ from tilefarm.tuner.plan.study import Study
 from tilefarm.tuner.sweep import loader
 from tilefarm.tuner.tuning import sweep_run
 from tilefarm.workers.devices.base import DeviceInfo
-from tilefarm.workers.jobs import Problem
+from tilefarm.workers.problems import Problem
 
 
 @dataclass(kw_only=True, eq=False)

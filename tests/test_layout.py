@@ -21,8 +21,8 @@ TUNERS_ALONE = {"ray", "optuna", "pydantic"}
 # Each part of a folder may import those that follow it.
 ORDER = {
     "tuner": "cli api runs export tuning listings records plan search farm sweep progress",
-    "workers": "worker doctor_jobs bench_jobs recheck vendor iree jobs emulator devices checking "
-    "timing child payloads locks software",
+    "workers": "worker doctor_jobs bench_jobs recheck vendor iree jobs problems emulator devices "
+    "checking timing child payloads locks software",
 }
 
 

@@ -15,9 +15,8 @@ from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.expr import INTEGER_DIVISIONS
 from tilefarm.codegen.kernel import CompileError, Kernel
 from tilefarm.codegen.native.peaks import Probe
-from tilefarm.workers import child, emulator
-from tilefarm.workers.checking.case import Case, Tolerance, WrongResult, cases
-from tilefarm.workers.checking.user_case import ArgumentCase, KernelProblem
+from tilefarm.workers import child
+from tilefarm.workers.checking.case import Case, WrongResult
 from tilefarm.workers.devices.base import (
     BACKENDS,
     KINDS,
@@ -27,29 +26,16 @@ from tilefarm.workers.devices.base import (
     Loaded,
     backend_of,
 )
-from tilefarm.workers.emulator import traffic, user_kernel
+from tilefarm.workers.emulator import traffic
 from tilefarm.workers.emulator.errors import NotEmulated
 from tilefarm.workers.emulator.machine import Fault
+from tilefarm.workers.problems import AnyProblem, Problem
 from tilefarm.workers.timing import sampling
 
 BASELINE_SLACK = generators.LOOSE_SLACK
 MOST_SPILL_BYTES = 256
 LOAD_SECONDS = 120
 PREPARE_SECONDS = 3600  # for inputs and their reference, which no candidate is to blame for
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What a kernel is checked and timed on."""
-
-    dispatch: Dispatch
-    launch: Launch
-    cold: bool = False
-    tolerance: Tolerance | None = None
-    oracle: Kernel | None = None  # gives the right outputs of an opaque dispatch
-
-
-AnyProblem = Problem | KernelProblem
 
 
 @dataclass(frozen=True)
@@ -89,21 +75,9 @@ def connect(info: DeviceInfo) -> Device:
 def _prepared(kernel: Kernel, problem: AnyProblem, seconds: float) -> tuple[list[Case], float]:
     """The cases that the kernel must pass, and by how much it may exceed their tolerance."""
     child.allow(PREPARE_SECONDS)
-    if isinstance(problem, KernelProblem):
-        found: list[Case] = [problem.case()]
-    else:
-        on_gpu = kernel.geometry.subgroup_size is not None
-        found = cases(problem.dispatch, problem.launch, on_gpu)
+    found = problem.cases(kernel)
     child.allow(seconds)
-    allowed = slack_for(kernel, problem)
-    return (found if allowed == 1 else found[:1]), allowed
-
-
-def slack_for(kernel: Kernel, problem: AnyProblem) -> float:
-    """How many times the tolerance a kernel gets. With more than one, it meets no NaN."""
-    if problem.oracle or isinstance(problem, KernelProblem):
-        return 1.0
-    return generators.named(kernel.generator).slack
+    return found, problem.slack(kernel)
 
 
 def _load(device: Device, kernel: Kernel, case: Case, seconds: float) -> Loaded:
@@ -140,8 +114,7 @@ def _checked_timer(
 
 def _batch(device: Device, problem: AnyProblem) -> int:
     """The most launches in one sample. That is one if something must be reset between them."""
-    restores = isinstance(problem, KernelProblem) and problem.restores
-    return 1 if problem.cold or restores else device.most_launches
+    return 1 if problem.cold or problem.restores else device.most_launches
 
 
 def _failed(error: WrongResult | LaunchRefused, info: DeviceInfo) -> Outcome:
@@ -162,9 +135,7 @@ def measure(
     except (WrongResult, LaunchRefused) as error:
         return _failed(error, info)
     message = "timing stopped early: far slower than the best" if early else ""
-    if isinstance(problem, KernelProblem) and kernel == problem.oracle:
-        message = problem.case().remark
-    message = "; ".join(filter(None, [message, device.caveat]))
+    message = "; ".join(filter(None, [problem.remark(kernel) or message, device.caveat]))
     return Outcome("ok", message, samples, early, info.name)
 
 
@@ -198,16 +169,11 @@ def limits(probes: Sequence[Probe], memory: Dispatch, info: DeviceInfo) -> dict[
 
 def emulate(kernel: Kernel, problem: AnyProblem, seconds: float) -> Outcome:
     """Check a GPU kernel with no GPU. One that passes, or cannot be checked, is `untimed`."""
-    if not kernel.llvm or (isinstance(problem, KernelProblem) and problem.arguments is None):
+    if not kernel.llvm or not problem.launchable:
         return Outcome("untimed", "compiled only, and not checked: there is no device")
-    (found, slack), caveat = _prepared(kernel, problem, seconds), ""
+    _prepared(kernel, problem, seconds)  # The cases are kept, and are not made on its clock.
     try:
-        if isinstance(found[0], ArgumentCase):
-            ran, groups, caveat = user_kernel.check(
-                kernel, found[0], problem.oracle, problem.tolerance
-            )
-        else:
-            ran, groups = emulator.check(kernel, found, problem.tolerance, slack=slack)
+        ran, groups, caveat = problem.emulate(kernel)
     except WrongResult as error:
         return Outcome("wrong_result", str(error), device="emulator")
     except (NotEmulated, CompileError) as reason:  # The second: IR that our LLVM cannot read.

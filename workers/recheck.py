@@ -11,7 +11,8 @@ from tilefarm.workers import child, jobs
 from tilefarm.workers.checking.case import Case, WrongResult, cases
 from tilefarm.workers.checking.inputs import Inputs
 from tilefarm.workers.devices.base import DeviceInfo, LaunchRefused
-from tilefarm.workers.jobs import Outcome, Problem
+from tilefarm.workers.jobs import Outcome
+from tilefarm.workers.problems import Problem
 
 
 @functools.lru_cache(maxsize=1)
@@ -44,7 +45,7 @@ def check(
         child.allow(seconds)
         after = loaded.run()
         child.allow(jobs.PREPARE_SECONDS)
-        case.check(after, problem.tolerance, slack=jobs.slack_for(kernel, problem))
+        case.check(after, problem.tolerance, slack=problem.slack(kernel))
     except WrongResult as error:
         return Outcome("wrong_result", str(error), device=info.name)
     except LaunchRefused as error:

@@ -13,7 +13,8 @@ from tilefarm.workers.devices import blas_lt
 from tilefarm.workers.devices.base import DeviceInfo, Loaded
 from tilefarm.workers.devices.blas_lt import LibraryError
 from tilefarm.workers.devices.gpu import Gpu, Memory
-from tilefarm.workers.jobs import Outcome, Problem
+from tilefarm.workers.jobs import Outcome
+from tilefarm.workers.problems import Problem
 from tilefarm.workers.timing import sampling
 
 ALGORITHMS = 8  # of the heuristic's, which are timed

@@ -13,7 +13,7 @@ from tilefarm.tuner.plan.model_runner import ModelRunner
 from tilefarm.tuner.tuning import launch_checks
 from tilefarm.tuner.tuning.trial_runner import BASELINE_SECONDS
 from tilefarm.workers.checking.case import Tolerance
-from tilefarm.workers.jobs import Problem
+from tilefarm.workers.problems import Problem
 
 OVERALIGNED = (
     "it was built for buffers with more alignment than IREE guarantees; run the sweep again"

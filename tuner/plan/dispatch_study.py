@@ -25,7 +25,8 @@ from tilefarm.tuner.search.measured import Measured
 from tilefarm.tuner.sweep.loader import SweepFile, tolerance_of
 from tilefarm.workers import vendor
 from tilefarm.workers.checking import case
-from tilefarm.workers.jobs import Outcome, Problem
+from tilefarm.workers.jobs import Outcome
+from tilefarm.workers.problems import Problem
 
 
 @dataclass(frozen=True)

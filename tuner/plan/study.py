@@ -29,7 +29,7 @@ class Study(ABC):
     name: str
     target: Target
     card: str
-    problem: Any  # a jobs.Problem, or for a user's kernel an arguments.KernelProblem
+    problem: Any  # a Problem, or for a user's kernel a KernelProblem
     space: Domain
     sizes: list[str] = field(default_factory=list)
     weight: float = 0.0

@@ -10,7 +10,8 @@ from tilefarm.tuner.farm.tasks import Job, Task
 from tilefarm.tuner.plan.launches import Other
 from tilefarm.tuner.tuning.trial_runner import BASELINE_SECONDS, outcome_of
 from tilefarm.workers import jobs, recheck
-from tilefarm.workers.jobs import Outcome, Problem
+from tilefarm.workers.jobs import Outcome
+from tilefarm.workers.problems import Problem
 
 CHECKED = "other_launches"  # Among a trial's conditions: the labels of those that it has passed.
 

@@ -98,29 +98,6 @@ class Script:
             raise InputError(f"{where}: the reference raised {error!r:.500}") from None
 
 
-@dataclass(frozen=True)
-class KernelProblem:
-    """What a user's kernel is checked and timed on. Without `arguments` it cannot be launched."""
-
-    arguments: tuple[Argument, ...] | None
-    sizes: tuple[tuple[str, float], ...] = ()
-    reference: Reference | None = None
-    cold: bool = False
-    restore: bool = True  # whether each timed launch starts from the original `inout` arrays
-    tolerance: Tolerance | None = None
-    oracle: Kernel | None = None  # gives the right outputs where there is no reference
-
-    @property
-    def restores(self) -> bool:
-        """Whether some array must be reset before each timed launch."""
-        return self.restore and any(each.access == "inout" for each in self.arguments or ())
-
-    def case(self) -> "ArgumentCase":
-        """The inputs and the right outputs. A process makes them once, for many kernels."""
-        oracle = (self.oracle.digest, self.oracle.geometry) if self.oracle else None
-        return _case(self.arguments or (), self.sizes, self.reference, self.restore, oracle)
-
-
 class ArgumentCase(Case):
     """The case of a user's kernel. Each array becomes a binding of an opaque dispatch."""
 
@@ -274,13 +251,14 @@ def _parts(flat: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=4)
-def _case(
+def case_of(
     arguments: tuple[Argument, ...],
     sizes: tuple[tuple[str, float], ...],
     reference: Reference | None,
     restore: bool,
     oracle: object,  # A case keeps its oracle's outputs, so another oracle needs another case.
 ) -> ArgumentCase:
+    """The last few are kept, so that a reference runs once for all of a study's trials."""
     case = ArgumentCase(arguments, restore)
     if reference:
         case.consult(reference, dict(sizes))

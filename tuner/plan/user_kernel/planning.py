@@ -22,8 +22,9 @@ from tilefarm.tuner.plan.user_kernel.expressions import evaluate, known, sizes_o
 from tilefarm.tuner.plan.user_kernel.spec import UserKernel
 from tilefarm.tuner.plan.user_kernel.study import TIMES, KernelStudy, Origin
 from tilefarm.tuner.sweep.loader import SweepFile, tolerance_of
-from tilefarm.workers.checking.user_case import CHECKED, KernelProblem
+from tilefarm.workers.checking.user_case import CHECKED
 from tilefarm.workers.devices.base import DeviceInfo
+from tilefarm.workers.problems import KernelProblem
 
 VERSION_SECONDS = 60
 # With no device and no `targets`, a kernel is compiled for these.

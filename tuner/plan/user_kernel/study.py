@@ -14,7 +14,7 @@ from tilefarm.codegen.source import formula
 from tilefarm.codegen.source.recipe import Recipe
 from tilefarm.errors import InputError
 from tilefarm.tuner.plan.study import Study
-from tilefarm.workers.checking.user_case import KernelProblem
+from tilefarm.workers.problems import KernelProblem
 
 TIMES = {"time_us": 1, "time_ms": 1e-3, "time_s": 1e-6}  # what a metric may use
 
