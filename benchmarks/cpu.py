@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import examples
 import numpy as np
+from rigs import examples
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilefarm
@@ -26,15 +26,6 @@ from tilefarm.workers.iree import build_comparison
 from tilefarm.workers.timing import clock, sampling
 
 RNG = np.random.default_rng(0)
-MATMUL = """
-func.func @main_graph(%a: tensor<128x384xf32>, %b: tensor<384x1536xf32>) -> tensor<128x1536xf32> {
-  %zero = arith.constant 0.0 : f32
-  %empty = tensor.empty() : tensor<128x1536xf32>
-  %sums = linalg.fill ins(%zero : f32) outs(%empty : tensor<128x1536xf32>) -> tensor<128x1536xf32>
-  %c = linalg.matmul ins(%a, %b : tensor<128x384xf32>, tensor<384x1536xf32>)
-                     outs(%sums : tensor<128x1536xf32>) -> tensor<128x1536xf32>
-  return %c : tensor<128x1536xf32>
-}"""
 
 
 def normal(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
@@ -130,7 +121,7 @@ def against_a_copy(run: tilefarm.Run) -> None:
 def benchmark(name: str, out: Path) -> None:
     print(f"\n== {name}")
     if name == "matmul":
-        (out / "matmul.mlir").write_text(MATMUL)
+        (out / "matmul.mlir").write_text(examples.MATMUL)
         sweep = {"input": out / "matmul.mlir", "budget": {"trials": 100}}
     else:
         sweep = examples.sweep(name)

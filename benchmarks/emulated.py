@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import examples
+from rigs import examples
 
 import tilefarm
 

@@ -16,11 +16,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-import faults
 import numpy as np
-import simulated
-import testbed
-from simulated_sweep import InProcess, sweep
+from rigs import faults, simulated, testbed
+from rigs.simulated_sweep import InProcess, sweep
 
 import tilefarm
 from tilefarm.results.store import Store

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import examples
 import numpy as np
 import pandas as pd
+from rigs import examples
 
 import tilefarm
 from tilefarm.results.store import Store

@@ -72,7 +72,7 @@ def seconds(command: list[object], folder: Path) -> float:
 
 
 def compare(n: int | None, small: bool) -> None:
-    import examples
+    from rigs import examples
 
     import tilefarm
     from tilefarm.tuner.farm.pool import LocalFarm

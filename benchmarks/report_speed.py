@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import pandas as pd
-import synthetic
-from browser import chromium, drawn, undisturbed_seconds
+from rigs import synthetic
+from rigs.browser import chromium, drawn, undisturbed_seconds
 
 
 def seconds(run: Path, out: Path) -> dict[str, float]:

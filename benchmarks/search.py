@@ -22,41 +22,21 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import search_peers
-from search_curves import draw
+from rigs import search_peers
+from rigs.search_curves import draw
+from rigs.search_record import Record
 
 from tilefarm import tuner
 from tilefarm.codegen.domain import Config, Domain
-from tilefarm.codegen.grid import Grid, Table
-from tilefarm.results import recorded
+from tilefarm.codegen.grid import Grid
 from tilefarm.results.rows import Trial
 from tilefarm.tuner.search.ask_tell import Search
 from tilefarm.tuner.search.bayes_opt import BayesianOptimizer
-from tilefarm.tuner.search.history import of_recorded
 from tilefarm.tuner.search.transfer import Observations
 
 MARKS = (25, 50, 100, 200)
 FIRST_SEED = 2000  # The recipe was chosen on other seeds.
 RECIPE = ("candidates", "encoding", "bayes_opt", "gp", "transfer")
-
-
-class Record:
-    """One recorded space. A run on it is the list of the rows that were tried, in order."""
-
-    def __init__(self, path: Path) -> None:
-        self.name, self.space = recorded.stem(path), recorded.read(path)
-        self.source = of_recorded(self.space)
-        self.table = Table(self.source.configs)
-        self.times = np.array([time_us or math.inf for time_us in self.source.times])
-        self.rows = {tuple(config.values()): n for n, config in enumerate(self.source.configs)}
-
-    def row(self, config: Config) -> int:
-        return self.rows[tuple(config.values())]
-
-    def curve(self, run: Sequence[int], length: int) -> np.ndarray:
-        """The fraction of the optimum after each trial. A run that ended early keeps its best."""
-        found = self.times.min() / np.minimum.accumulate(self.times[list(run[:length])])
-        return np.pad(found, (0, length - len(found)), "edge")
 
 
 def ours(
@@ -199,7 +179,7 @@ def _bumpy(config: Config) -> float:
 
 
 def cost(arguments: argparse.Namespace) -> None:
-    from search_live import matmul
+    from rigs.search_live import matmul
 
     largest = max(map(Record, arguments.spaces.glob("*.csv.gz")), key=lambda r: len(r.times))
     values = {f"p{n}": range(1, 11) for n in range(12)}
@@ -215,7 +195,7 @@ def cost(arguments: argparse.Namespace) -> None:
 
 
 def live(arguments: argparse.Namespace) -> None:
-    from search_live import race
+    from rigs.search_live import race
 
     race(arguments.seconds, arguments.seeds)
 

@@ -10,9 +10,9 @@ import threading
 import numpy as np
 import pytest
 import support
-import synthetic
-from browser import CHROMIUM, chromium, drawn
 from playwright.sync_api import expect
+from rigs import synthetic
+from rigs.browser import CHROMIUM, chromium, drawn
 
 import tilefarm
 from tilefarm.dashboards import documents, failures, live, notebook, report, searches, server

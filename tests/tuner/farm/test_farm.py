@@ -6,8 +6,7 @@ import sqlite3
 from functools import partial
 
 import pytest
-import simulated
-import simulated_sweep
+from rigs import simulated, simulated_sweep
 
 import tilefarm
 from tilefarm.codegen.targets import Target

@@ -3,12 +3,12 @@
 import re
 
 import dumps
-import examples
 import numpy as np
 import own
 import pytest
 import support
 from own import array, scalar
+from rigs import examples
 
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.errors import InputError

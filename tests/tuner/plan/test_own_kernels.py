@@ -4,12 +4,12 @@ import ctypes
 import json
 import subprocess
 
-import examples
 import ml_dtypes
 import numpy as np
 import own
 import pytest
 from own import array, scalar
+from rigs import examples
 
 from tilefarm.codegen.kernel import CompileError
 from tilefarm.codegen.source import hiprtc

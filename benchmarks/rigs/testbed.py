@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-FAKE_GPU = Path(__file__).resolve().parent.parent / "tests" / "fake_gpu"
+FAKE_GPU = Path(__file__).resolve().parents[2] / "tests" / "fake_gpu"
 HEAD = "10.77.0.1"
 ADDRESS = f"{HEAD}:6379"
 # Ray takes a minute to give up on a node by default.

@@ -6,20 +6,19 @@ import io
 import math
 import random
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import optuna
 
-if TYPE_CHECKING:
-    from search import Record
+from rigs.search_record import Record
 
 STRATEGIES = ("genetic_algorithm", "pso", "diff_evo", "dual_annealing", "hybrid_vndx", "bayes_opt")
 PROPOSALS = 3  # at most, for each trial of TPE's budget
 
 
-def tpe(record: "Record", seed: int, length: int) -> list[int]:
+def tpe(record: Record, seed: int, length: int) -> list[int]:
     """A parameter is an index into its sorted values, or a category if it has two."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
@@ -42,7 +41,7 @@ def tpe(record: "Record", seed: int, length: int) -> list[int]:
 
 
 @functools.cache
-def _cache(record: "Record") -> dict[str, dict[str, Any]]:
+def _cache(record: Record) -> dict[str, dict[str, Any]]:
     from kernel_tuner.util import RuntimeFailedConfig
 
     costs = dict.fromkeys(("compile_time", "verification_time", "benchmark_time"), 0)
@@ -58,7 +57,7 @@ class _Found(BaseException):
     """Nothing can improve on the optimum, so the run ends there."""
 
 
-def tuner(strategy: str, record: "Record", seed: int, length: int) -> list[int]:
+def tuner(strategy: str, record: Record, seed: int, length: int) -> list[int]:
     """Kernel Tuner in simulation mode, with its default options and the space's constraints.
 
     It gets its cache from memory, which spares each run the reading of a file.

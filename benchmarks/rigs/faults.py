@@ -15,15 +15,15 @@ from pathlib import Path
 from unittest import mock
 
 import pandas as pd
-import testbed
-from testbed import Node, Testbed
 
 import tilefarm
+from rigs import testbed
+from rigs.testbed import Node, Testbed
 from tilefarm.results.store import Store
 from tilefarm.tuner import api
 from tilefarm.tuner.farm.pool import LocalFarm
 
-INPUT = Path(__file__).resolve().parent.parent / "configs" / "nonzero.mlir"
+INPUT = Path(__file__).resolve().parents[2] / "configs" / "nonzero.mlir"
 CHILD, ACTOR = "tilefarm.workers.child", "ray::Worker"
 FULL = {"child": 52, "actor": 20, "stopped child": 12, "frozen actor": 3, "wedged card": 3}
 FULL |= {"driver": 4, "node": 3, "partition": 3}

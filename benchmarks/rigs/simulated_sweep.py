@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import simulated
-
+from rigs import simulated
 from tilefarm.codegen.dispatch import Dispatch, Launch
 from tilefarm.codegen.grid import Grid
 from tilefarm.tuner.farm.pool import Farm

@@ -10,8 +10,7 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-from cpu import MATMUL
-
+from rigs.examples import MATMUL
 from tilefarm.codegen import native
 from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.iree import calls

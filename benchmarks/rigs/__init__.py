@@ -1,0 +1,1 @@
+"""What the benchmarks and some tests are built from. Nothing here is a command."""
