@@ -1,14 +1,9 @@
-<<<<<<< Updated upstream
 """The packaged examples and a matmul, for the benchmarks and the tests to vary."""
-=======
-"""The packaged examples, for the benchmarks and the tests to vary."""
->>>>>>> Stashed changes
 
 from typing import Any
 
 from tilefarm.tuner.sweep import loader
 
-<<<<<<< Updated upstream
 MATMUL = """
 func.func @main_graph(%a: tensor<128x384xf32>, %b: tensor<384x1536xf32>) -> tensor<128x1536xf32> {
   %zero = arith.constant 0.0 : f32
@@ -19,8 +14,6 @@ func.func @main_graph(%a: tensor<128x384xf32>, %b: tensor<384x1536xf32>) -> tens
   return %c : tensor<128x1536xf32>
 }"""
 
-=======
->>>>>>> Stashed changes
 
 def sweep(name: str) -> dict[str, Any]:
     """Its keys, with file names that hold in any folder."""
