@@ -1,24 +1,22 @@
-"""Runs the manual's commands and snippets, with two tiny sweeps in place of those that it names.
+"""Runs the manual's commands and snippets as they are written, on tiny budgets and without Ray.
 
-Each distinct form of a command runs once. One that needs a cluster, or serves until it is stopped,
-is only parsed, and so is `doctor`, which has tests of its own.
+Where the manual leaves a model to the reader, or downloads one, a tiny one stands in. A command
+that needs a cluster, or serves until it is stopped, is only parsed. So is `doctor`, which has tests
+of its own.
 """
 
 import re
 import shlex
 import shutil
-from argparse import Namespace
 from pathlib import Path
-from unittest.mock import create_autospec
 
 import programs
 import pytest
 from ruamel.yaml import YAML
-from support import ROOT
+from support import ROOT, example
 
 import tilefarm
-from tilefarm.tuner import api, cli, runs
-from tilefarm.tuner.cli import commands
+from tilefarm.tuner import api, cli
 from tilefarm.tuner.farm.pool import LocalFarm
 from tilefarm.tuner.sweep import loader
 from tilefarm.tuner.tuning import benchmarking
@@ -26,24 +24,20 @@ from tilefarm.tuner.tuning import benchmarking
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-FILES = {
-    "model.mlir": programs.transpose(16, 8),
-    "program.yaml": "input: model.mlir\ntargets: [cpu]\nbudget: {trials: 3}",
-    "k.c": "void k(float *y) { for (int i = 0; i < 64; i += STEP) y[i] = y[i + STEP - 1] = 1; }",
-    "kernel.yaml": "kernel: {source: k.c, name: k, arguments: [{name: y, dtype: float32, "
-    "shape: [64], access: out}]}\nspace: {STEP: [1, 2]}\ntargets: [cpu]",
+TINY_BUDGETS = {"run": ["--trials", "2"], "bench": ["--seconds", "0"]}
+STAND_INS = {
+    "minilm.yaml": "sweep.yaml",
+    "runs/minilm": "runs/sweep",
+    "Xenova/all-MiniLM-L6-v2": "model.mlir",
+    "runs/old": "runs/before",
+    "runs/new": "runs/after",
 }
-LATE = ["export", "compile", "verify", "compare"]  # Each needs what comes before it.
+SMALL_EXAMPLES = ["mlp"]  # The others are sized for a GPU.
 
 
 def blocks(page, *languages):
     found = re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page], re.M | re.S)
     return [text for language, text in found if language in languages]
-
-
-def kind_of(page):
-    sweeps = blocks(page, "yaml")
-    return "kernel" if sweeps and re.search("^kernel:", sweeps[0], re.M) else "program"
 
 
 def command_lines():
@@ -54,77 +48,59 @@ def command_lines():
             yield page, shlex.split(line, comments=True)
 
 
-def with_stand_ins(page, words):
-    """The parsed command, with its files replaced. None if it cannot run here."""
+def runnable(words):
+    """A command with its stand-ins and a tiny budget. None if it is only parsed."""
     given = vars(cli.parser().parse_args(words))
-    if given.get("example"):
-        loader.example(given["example"])
-    name = given["command"]
-    if name in ("dashboard", "doctor") or given.get("address"):
+    if given["command"] in ("dashboard", "doctor") or given.get("address"):
         return None
-    kind = "kernel" if name == "bench" else kind_of(page)
-    kind = "program" if name in ("extract", "compile", "verify") else kind
-    ending = "".join(Path(given.get("out") or "").suffixes)
-    outs = {"run": None, "bench": f"runs/bench-{bool(given.get('against'))}", "init": "new.yaml"}
-    stand_ins = dict.fromkeys(["example", "trials", "target", "card", "size", "dispatch"]) | {
-        "sweep": f"{kind}.yaml",
-        "file": "k.c" if kind == "kernel" else "model.mlir",
-        "input": given.get("input") and "model.mlir",
-        "run": f"runs/{kind}",
-        "out": outs.get(name, given.get("out") and f"{kind}-{name}{ending}"),
-        "export": "program-export" + "/cpu" * (name == "compile"),
-        "trial": 2 if name == "show" else [],
-        "against": given.get("against") and f"runs/{kind}",
-        "seconds": 0,
-    }
-    stand_ins |= dict.fromkeys(["before", "after"], "runs/bench-False")
-    return {key: stand_ins.get(key, value) for key, value in given.items()}
+    if given.get("example") not in (None, *SMALL_EXAMPLES):
+        assert loader.example(given["example"]).exists()
+        words = [given["command"], "sweep.yaml"]
+    return (*(STAND_INS.get(word, word) for word in words), *TINY_BUDGETS.get(words[0], ()))
 
 
 @pytest.fixture(scope="module")
 def sandbox(tmp_path_factory):
+    """The current folder, with the files that the manual speaks of."""
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
     folder = tmp_path_factory.mktemp("docs")
-    for name, text in FILES.items():
+    files = {
+        "model.mlir": programs.transpose(16, 8),
+        "sweep.yaml": "input: model.mlir\ntargets: [cpu]\nbudget: {trials: 3}",
+        "mlp.mlir": example("mlp"),
+        "saxpy.c": blocks("own-kernel.md", "c")[0],
+        "saxpy.yaml": blocks("own-kernel.md", "yaml")[0],
+    }
+    for name, text in files.items():
         (folder / name).write_text(text)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(api, "RayFarm", lambda address: LocalFarm())
         patch.setattr(benchmarking, "PASSES", 1)
         patch.setattr(benchmarking, "ROUNDS", 6)
-        for kind in ("program", "kernel"):
-            assert cli.main(["run", f"{kind}.yaml"]) == 0
         yield folder
 
 
-def test_commands(sandbox):
-    forms = {str(form): form for line in command_lines() if (form := with_stand_ins(*line))}
-    ordered = sorted(forms.values(), key=lambda f: [f["command"] == name for name in LATE[::-1]])
-    assert {"run", "bench", "trials", *LATE[:2]} <= {form["command"] for form in ordered}
-    for form in ordered:
-        Path("new.yaml").unlink(missing_ok=True)
-        if form["command"] not in ("run", "extract"):  # The fixture and test_cli.py run these.
-            getattr(commands, form["command"])(Namespace(**form))
-            assert not form.get("out") or Path(form["out"]).exists()
+def test_commands(sandbox, capsys, no_roofline):
+    """They run in the manual's order, for many need what came before them."""
+    commands = list(filter(None, (runnable(words) for _, words in command_lines())))
+    assert {"run", "bench", "trials", "export", "compile"} <= {words[0] for words in commands}
+    for words in commands:
+        status, said = cli.main(list(words)), capsys.readouterr().err
+        is_noise = words[0] == "compare" and "slowed by over" in said
+        assert status == 0 or is_noise, f"tilefarm {shlex.join(words)}\n{said}"
+        out = vars(cli.parser().parse_args(words)).get("out")
+        assert out is None or Path(out).exists()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_snippets(sandbox, page, monkeypatch):
-    """Calls that take seconds are only checked against their signatures: commands make them too."""
-    run = runs.open(f"runs/{kind_of(page)}")
-    bench = runs.open("runs/bench-False") if Path("runs/bench-False").exists() else run
-    for name in ("run", "bench", "open"):
-        monkeypatch.setattr(
-            tilefarm, name, create_autospec(getattr(api, name), return_value=run), False
-        )
-    monkeypatch.setattr(runs.Run, "export", create_autospec(runs.Run.export))
-    monkeypatch.setattr(
-        tilefarm, "compare", lambda a, b, **options: runs.compare(bench, bench, **options), False
-    )
-    names = {"tilefarm": tilefarm, "run": run, "__name__": "docs"}
-    for text in blocks(page, "python"):
-        exec(compile(text, page, "exec"), names)
+def test_python_snippets(sandbox, page, no_roofline):
+    text = "".join(blocks(page, "python"))
+    for folder in ("runs/before", "runs/after"):  # `test_commands` leaves them, if it ran.
+        if folder in text and not Path(folder).exists():
+            tilefarm.bench("sweep.yaml", folder, seconds=0)
+    exec(compile(text, page, "exec"), {"tilefarm": tilefarm, "__name__": "docs"})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")])
