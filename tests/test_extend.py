@@ -56,7 +56,11 @@ def test_our_templates_keep_the_contract(name):
 
 @pytest.mark.parametrize(
     ("name", "example"),
-    [pytest.param("c", "matmul_c", marks=needs_cc), ("llvm", "saxpy_llvm")],
+    [
+        pytest.param("c", "matmul_c", marks=needs_cc),
+        ("cuda", "transpose_cuda"),
+        ("llvm", "saxpy_llvm"),
+    ],
 )
 def test_our_languages_keep_the_contract(name, example):
     extend.check_language(name, support.ROOT / "configs" / f"{example}.yaml", configs=1)
@@ -168,7 +172,8 @@ def site(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "_entry_points", registry._entry_points.__wrapped__)
     yield tmp_path
-    sys.modules.pop("other", None)
+    for name in ("other", "tilefarm_sample"):
+        sys.modules.pop(name, None)
 
 
 def new_generators():
@@ -191,6 +196,16 @@ def test_a_broken_plugin_is_named_with_its_package(site, name, code, reason):
         dict(new_generators())
     for part in (f"`{name} = other:Part` in tilefarm.generators", reason, "uninstall other 2.1"):
         assert part in str(caught.value)
+
+
+def test_a_contract_catches_a_device_that_does_not_time(sample, site, monkeypatch):
+    code = "from tilefarm_sample import *\nWallclockKernel.time = lambda *_: 0.0"
+    install(site, "other 1", "[tilefarm.devices]\nidle = other:Wallclock", code)
+    monkeypatch.syspath_prepend(sample)
+    backends = registry.Registry("tilefarm.devices", extend.Backend, extend.BACKENDS.builtin)
+    monkeypatch.setattr("tilefarm.extend.contracts.BACKENDS", backends)
+    with pytest.raises(extend.ContractError, match="a launch takes no time"):
+        extend.check_backend("idle")
 
 
 def test_two_plugins_cannot_share_a_name(site):

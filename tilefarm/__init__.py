@@ -13,17 +13,23 @@ from tilefarm.errors import InputError, TilefarmError
 
 if TYPE_CHECKING:
     from tilefarm.codegen.grid import Grid
+    from tilefarm.results.comparison import Comparison
     from tilefarm.tuner.api import bench, compile, extract, run, verify
+    from tilefarm.tuner.export.iree_export import Exported
+    from tilefarm.tuner.export.recompile import Verdict
     from tilefarm.tuner.runs import Run, compare, open
     from tilefarm.tuner.search.sampler import Sampler
 
 __version__ = "0.2.0"
 __all__ = [
+    "Comparison",
+    "Exported",
     "Grid",
     "InputError",
     "Run",
     "Sampler",
     "TilefarmError",
+    "Verdict",
     "bench",
     "compare",
     "compile",
@@ -32,8 +38,14 @@ __all__ = [
     "run",
     "verify",
 ]
-_ELSEWHERE = dict.fromkeys(["Run", "compare", "open"], "tuner.runs")  # The rest are in tuner.api.
-_ELSEWHERE |= {"Grid": "codegen.grid", "Sampler": "tuner.search.sampler"}
+_ELSEWHERE = {  # The rest are in tuner.api.
+    **dict.fromkeys(["Run", "compare", "open"], "tuner.runs"),
+    "Comparison": "results.comparison",
+    "Exported": "tuner.export.iree_export",
+    "Grid": "codegen.grid",
+    "Sampler": "tuner.search.sampler",
+    "Verdict": "tuner.export.recompile",
+}
 
 _moved.install()
 

@@ -121,10 +121,11 @@ def check_template(
 def check_language(name: str, sweep: StrPath, configs: int = 2) -> None:
     """`sweep` is the file of a sweep over a kernel in this language, with a `reference`. The
     compiler has a version, `configs` configs give right kernels, and nonsense is a CompileError."""
+    # These load pydantic, which a machine that only compiles and times may lack.
     from tilefarm.tuner.farm.pool import LocalFarm
     from tilefarm.tuner.plan import planner
     from tilefarm.tuner.plan.user_kernel.study import KernelStudy
-    from tilefarm.tuner.sweep import loader  # These load pydantic, which workers may lack.
+    from tilefarm.tuner.sweep import loader
 
     with LocalFarm() as farm:
         study = planner.make(loader.load(sweep), farm).studies[0]
