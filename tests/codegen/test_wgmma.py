@@ -191,3 +191,21 @@ def test_operands_that_may_be_misaligned_are_left_to_other_templates():
     assert has_wgmma(aligned) and not has_wgmma(aligned, support.target("cuda:sm_100"))
     assert not has_wgmma(dataclasses.replace(aligned, buffers=(shifted, *aligned.buffers[1:])))
     assert not has_wgmma(by_hand.matmul(64, 64, "?")) and not has_wgmma(by_hand.matmul(64, 60, 64))
+
+
+def test_a_large_launch_is_checked_on_each_workgroups_first_tiles(small_case):
+    """A persistent workgroup's every tile would take the emulator past a trial's timeout."""
+    dispatch, (example,) = small_case
+    kernel = native.build(dispatch, TARGET, SMALL)
+    emulation = emulator.Emulation(emulator.Emulator.of(kernel), kernel, example)
+    emulation.emulator.budget = 1
+    emulation.run([0])
+    (output,) = example.expected
+    assert emulation.emulator.stopped_early
+    assert example.changed(emulation.memory, output).sum() == 64 * 32
+    wrong = dataclasses.replace(
+        kernel, llvm=kernel.llvm.replace(", 1, 1, 1, 0, 1;", ", 1, 1, 1, 0, 0;")
+    )
+    assert emulator.check(kernel, [example], budget=1) == (2, 2)
+    with pytest.raises(WrongResult):
+        emulator.check(wrong, [example], budget=1)

@@ -44,7 +44,8 @@ class Emulation:
         """Run the first workgroup, and say how many in all the budget allows."""
         threads = math.prod(self.kernel.geometry.workgroup_size)
         cost = self.run([0] if self.groups else []) + THREAD_COST * threads
-        return int(min(self.groups, max(FEWEST_WORKGROUPS, budget / cost)))
+        fewest = max(2, FEWEST_WORKGROUPS // self.emulator.translation.cluster)
+        return int(min(self.groups, max(fewest, budget / cost)))
 
     def run_others(self, chosen: int) -> None:
         """The last workgroup and some random ones, to make up `chosen`."""
@@ -62,6 +63,7 @@ def check(
 ) -> tuple[int, int]:
     """Raise WrongResult, or return how many workgroups ran and how many the launch has."""
     emulator = Emulator.of(kernel)
+    emulator.budget = budget / FEWEST_WORKGROUPS
     return min(_check(Emulation(emulator, kernel, c), tolerance, budget, slack) for c in cases)
 
 
@@ -75,7 +77,8 @@ def _check(
     if chosen < groups and not translation.instructions:
         _check_share(case, memory, groups)
     emulation.run_others(chosen)
-    case.check(memory, tolerance, chosen == groups, slack)
+    whole = chosen == groups and not emulation.emulator.stopped_early
+    case.check(memory, tolerance, whole, slack)
     return chosen * translation.cluster, groups * translation.cluster
 
 

@@ -178,7 +178,8 @@ def _fence_products(r: Request) -> None:
 @_serves(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
 def _multiply(r: Request) -> None:
     columns = int(r.groups[0])
-    names, operands = r.instruction.operands[columns // 2 :], r.first[columns // 2 :]
+    names = r.instruction.operands[columns // 2 :]
+    operands = r.instruction.values(r.warp.requests[0], columns // 2)
     if len(operands) == 7:
         left, right, adds, *signs, turn_left, turn_right = operands
         rows = r.products.rows_in_shared_memory(left, turn_left)
@@ -198,4 +199,4 @@ def _commit_products(r: Request) -> None:
 
 @_serves(r"wgmma\.wait_group\.sync\.aligned")
 def _await_products(r: Request) -> None:
-    r.products.wait(r.first[0])
+    r.products.wait(r.first[-1])

@@ -32,10 +32,11 @@ class Instruction:
     operands: tuple[str, ...]
     predicate: int | None
 
-    def values(self, request: np.ndarray) -> list[int]:
-        """The operands of one thread."""
-        words = request.tolist()
-        return [words[int(x[1:])] if x[0] == "$" else int(x, 0) for x in self.operands]
+    def values(self, request: np.ndarray, first: int = 0) -> list[int]:
+        """The operands of one thread, from the one at `first` on."""
+        return [
+            int(request[int(x[1:])]) if x[0] == "$" else int(x, 0) for x in self.operands[first:]
+        ]
 
 
 def spelt_out(line: str) -> str:

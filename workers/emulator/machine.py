@@ -35,6 +35,8 @@ class Emulator:
         self.runtime, self.subgroup_size = shared_runtime(), subgroup_size
         self.translation = translate(llvm_ir, self.runtime.address("shared"), symbol)
         self._engine = backend.jit(self.translation.text, level=0)
+        # Persistent workgroups stop between two tiles once they have made this many accesses.
+        self.budget, self.stopped_early = math.inf, False
 
     @classmethod
     def of(cls, kernel: Kernel) -> Self:
@@ -95,9 +97,10 @@ class Emulator:
         for unit in range(math.prod(grid) // cluster) if workgroups is None else workgroups:
             if translation.instructions:
                 groups = range(unit * cluster, (unit + 1) * cluster)
-                served += Scheduler(
-                    self.runtime, translation.instructions, spans, groups, self._fail
-                ).run()
+                warps = Scheduler(self.runtime, translation.instructions, spans, groups, self._fail)
+                if not warps.run(self.budget):
+                    self.stopped_early = True
+                served += warps.cluster.accesses
                 continue
             self.runtime.place(unit)
             self.runtime.run_workgroup()

@@ -46,24 +46,28 @@ class Scheduler:
         self.cluster, self.states = Cluster(groups, spans), self.states.reshape(-1, LANES)
         self.products = [Products(warp) for warp in self.cluster.warps]
         self.ready = [(1 << LANES) - 1] * len(self.products)  # the lanes that may run
-        self.shared = runtime.array("shared", WINDOW_BYTES // 8).view(np.uint8)[
-            : len(groups[0].memory.bytes)
-        ]
+        window = runtime.array("shared", WINDOW_BYTES // 8).view(np.uint8)
+        self.shared = window[: len(groups[0].memory.bytes)]
+        self.stores = 0  # to global memory
         self.log = np.empty((LOG_ROWS, 5), np.int64)
         runtime.set("log", [self.log.ctypes.data])
         runtime.set("log_room", [LOG_ROWS])
         runtime.set("log_threads", [len(numbers) * self.threads])
 
-    def run(self) -> int:
-        """Returns the work that was done for the threads, in units of their accesses."""
+    def run(self, budget: float) -> bool:
+        """Run to the end, and return True. Or else return False between two tiles of persistent
+        workgroups, once they have stored some output and their products cost more than `budget`."""
         self.runtime.reset_threads()
         while not all(group.ended for group in self.cluster.groups):
+            stores, work = self.stores, self.cluster.accesses
             moved = [self._advance(group) for group in self.cluster.groups]
+            if 0 < stores == self.stores and budget < work < self.cluster.accesses:
+                return False
             if not any(moved):
                 warp = next(warp for warp in self.cluster.warps if not warp.ended)
                 line = next(state for state in self.states[warp.agent] if state != ENDED)
                 self._stop("threads wait for something that never happens", warp, line)
-        return self.cluster.accesses
+        return True
 
     def _stop(self, message: str, warp: Warp, line: int) -> None:
         self.fail(message, int(line), warp.agent * LANES % self.threads, warp.group.number)
@@ -102,6 +106,7 @@ class Scheduler:
             self._stop("more accesses between two waits than the emulator can hold", warp, ENDED)
         start = log[:, 2] - self.shared.ctypes.data
         mine = (start >= 0) & (start < len(self.shared))
+        self.stores += int(log[~mine, 4].sum())
         line, size, writes = (log[mine, column] for column in (0, 3, 4))
         # Lanes were held against each other as they ran, so only the kind of an access matters.
         for kind in np.unique(2 * size + writes).tolist():
