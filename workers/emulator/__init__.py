@@ -34,7 +34,7 @@ class Emulation:
         self._arguments = case.arguments(bases, kernel)
 
     def run(self, workgroups: Iterable[int]) -> int:
-        """Returns the number of accesses to memory."""
+        """Run these workgroups, and return how many accesses to memory they made."""
         size, shared = self.kernel.geometry.workgroup_size, self.kernel.dynamic_shared_bytes
         return self.emulator.launch(
             self.grid, size, self._arguments, self._spans, workgroups, shared
@@ -48,7 +48,7 @@ class Emulation:
         return int(min(self.groups, max(fewest, budget / cost)))
 
     def run_others(self, chosen: int) -> None:
-        """The last workgroup and some random ones, to make up `chosen`."""
+        """Run the last workgroup and some random ones, to make up `chosen` with the first."""
         if chosen > 1:
             last = self.groups - 1
             self.run([last, *random.Random(0).sample(range(1, last), chosen - 2)])
@@ -83,7 +83,10 @@ def _check(
 
 
 def _check_share(case: Case, memory: list[np.ndarray], groups: int) -> None:
-    """No workgroup writes more than the first, so a sample can show that output goes unwritten."""
+    """Raise WrongResult if the first workgroup wrote too little for all to cover the output.
+
+    No workgroup writes more than the first, so a sample can show that output goes unwritten.
+    """
     # An output that is also an input may rightly keep its value.
     parts = [part for part in case.expected if part.buffer not in case.dispatch.read]
     written = sum(int(case.changed(memory, part).sum()) for part in parts)

@@ -30,7 +30,10 @@ class Span:
 
 
 class Mbarrier:
-    """A phase ends once its arrivals are in, and the bytes that they announced have come."""
+    """A barrier in shared memory.
+
+    A phase ends once its arrivals are in, and the bytes that they announced have come.
+    """
 
     def __init__(self, agent: int, arrivals: int) -> None:
         self.agent, self.arrivals = agent, arrivals
@@ -38,6 +41,7 @@ class Mbarrier:
         self._gathered, self.released = new_clock(), new_clock()
 
     def arrive(self, clock: np.ndarray, count: int, expected_bytes: int = 0) -> None:
+        """Count arrivals, which may announce bytes. Their `clock` passes to those who wait."""
         if count > self.missing:
             raise Violation("more arrivals than the barrier's phase has room for")
         np.maximum(self._gathered, clock, out=self._gathered)
@@ -45,6 +49,7 @@ class Mbarrier:
         self.receive(-expected_bytes)
 
     def receive(self, size: int) -> None:
+        """Count bytes that have landed, and end the phase if nothing else is due."""
         self.bytes_due -= size
         if self.missing == self.bytes_due == 0:
             self.missing, self.phase = self.arrivals, self.phase + 1
@@ -54,6 +59,8 @@ class Mbarrier:
 
 @dataclass(eq=False)
 class Workgroup:
+    """One running workgroup: its shared memory, its warps, and the barriers that it has made."""
+
     number: int  # in the launch
     memory: SharedMemory
     warps: "list[Warp]" = field(default_factory=list)
@@ -67,6 +74,8 @@ class Workgroup:
 
 
 class Warp:
+    """One running warp, with the vector clock that says which accesses it is ordered after."""
+
     def __init__(self, agent: int, group: Workgroup, requests: np.ndarray, registers: int) -> None:
         """`requests` has a row of words for each lane."""
         self.agent, self.group, self.requests, self.registers = agent, group, requests, registers
@@ -85,20 +94,26 @@ class Warp:
         return clock
 
     def acquire(self, clock: np.ndarray) -> None:
+        """Order all that this warp does from now on after what `clock` has seen."""
         np.maximum(self.clock, clock, out=self.clock)
 
     def fence_proxy(self) -> None:
+        """Order all that this warp has seen before later tensor copies and `wgmma`."""
         self.clock[ASYNCHRONOUS] = self.release()[ORDINARY]
 
     def read(self, cells: np.ndarray) -> None:
+        """Record a read of shared memory. Raises Violation if it races with a write."""
         self.group.memory.check_read(cells, self.clock[ORDINARY])
         self.group.memory.note_read(cells, self.agent, self.now)
 
     def write(self, cells: np.ndarray) -> None:
+        """Record a write to shared memory. Raises Violation if it races with any access."""
         self.group.memory.write(cells, self.clock[ORDINARY], self.agent, self.now)
 
 
 class Cluster:
+    """The workgroups that run together, and the global memory that they may reach."""
+
     def __init__(self, groups: Sequence[Workgroup], spans: Sequence[Span]) -> None:
         self.groups, self.spans = groups, spans
         self.warps = [warp for group in groups for warp in group.warps]
@@ -112,6 +127,7 @@ class Cluster:
         return Mbarrier(agent, arrivals)
 
     def member(self, rank: int) -> Workgroup:
+        """The workgroup with this rank. Raises Violation if there is none, or if it has ended."""
         if rank >= len(self.groups) or self.groups[rank].ended:
             raise Violation(f"the cluster has no running workgroup {rank}")
         return self.groups[rank]
@@ -125,6 +141,7 @@ class Cluster:
         return group.barriers[start]
 
     def global_bytes(self, address: int, size: int, writes: bool = False) -> np.ndarray:
+        """A view of global memory. Raises Violation unless one buffer allows the access."""
         for span in self.spans:
             inside = span.address <= address and address + size <= span.address + span.size
             if inside and (span.writable or not writes):

@@ -26,10 +26,12 @@ class Request:
     groups: tuple[str, ...]
 
     def of(self, lane: int) -> list[int]:
+        """One lane's operands."""
         return self.instruction.values(self.warp.requests[lane])
 
     @cached_property
     def first(self) -> list[int]:
+        """The operands of the first lane, for an instruction at which all lanes have the same."""
         return self.of(self.lanes[0])
 
 
@@ -41,11 +43,13 @@ COLLECTIVE = re.compile(r".*\.aligned\b|elect\.|bar\.warp")
 
 
 def _serves(pattern: str) -> Callable[[Handler], Handler]:
+    """Register a function as the handler of the opcodes that match `pattern`."""
     return lambda handler: _HANDLERS.setdefault(pattern, handler)
 
 
 @cache
 def handler_of(opcode: str) -> tuple[Handler, tuple[str, ...]] | None:
+    """An opcode's handler and the groups that its pattern matched, or None if it has none."""
     matches = ((handler, re.fullmatch(pattern, opcode)) for pattern, handler in _HANDLERS.items())
     return next(((handler, found.groups()) for handler, found in matches if found), None)
 
@@ -84,7 +88,8 @@ def _await_cluster(r: Request) -> bool:
 @_serves(r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32")
 def _resize_registers(r: Request) -> bool:
     more, group = r.first[0] - r.warp.registers, r.warp.group
-    if more * (1 if r.groups[0] == "inc" else -1) < 0:
+    wrong_way = more < 0 if r.groups[0] == "inc" else more > 0
+    if wrong_way:
         raise Violation(f"setmaxnreg goes the wrong way from {r.warp.registers} registers")
     if more > group.spare_registers:
         return True

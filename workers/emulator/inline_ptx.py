@@ -26,7 +26,10 @@ _STATEMENT = re.compile(r"(?:@\$(\d+) )?([\w.:]+) ?([^;]*);")
 
 @dataclass(frozen=True)
 class Instruction:
-    """`operands` has `$N` for word N of a thread's request, and otherwise a literal."""
+    """One instruction of inline PTX.
+
+    `operands` has `$N` for word N of a thread's request, and otherwise a literal.
+    """
 
     opcode: str
     operands: tuple[str, ...]
@@ -48,7 +51,7 @@ def spelt_out(line: str) -> str:
 
 
 def parse(text: str) -> Instruction | None:
-    """None unless the text is one instruction."""
+    """Read inline PTX. The result is None unless the text is one instruction."""
     text = " ".join(re.sub(r"\\0[9A]", " ", _IDLE.sub("", text)).split())
     if not (found := _STATEMENT.fullmatch(_SPIN.sub(r"\3 \4;", text))):
         return None

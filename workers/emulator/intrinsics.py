@@ -62,7 +62,7 @@ def _lookup(name: str, values: list[int]) -> list[str]:
 
 
 def _product(layout: Fragments, dtype: str) -> list[str]:
-    """From the vectors `%a` and `%b` of i16, and `%c`, to `%d`."""
+    """Lines that compute `%d = %a @ %b + %c` over a subgroup. `%a` and `%b` are vectors of i16."""
     lanes, sums = range(layout.lanes), f"<{layout.counts[2]} x float>"
     lines = ["%lane = call i32 @emu.lane()", "%box = call ptr @emu.mailbox()"]
 
@@ -125,7 +125,10 @@ def _mma_sync(dtype: str) -> Definition:
 
 
 def _amd_matrix(layout: Fragments, dtype: str, extra: str = "", bf16: str = "i16") -> Definition:
-    """`bf16` is the LLVM type by which the instruction takes that type's elements."""
+    """An MFMA or a WMMA.
+
+    `bf16` is the LLVM type by which the instruction takes that type's elements.
+    """
     n, sums = layout.counts[0], f"<{layout.counts[2]} x float>"
     operand = f"<{n} x {'half' if dtype == 'f16' else bf16}>"
     lines = [f"%{x} = bitcast {operand} %in.{x} to <{n} x i16>" for x in "ab"]
@@ -134,16 +137,15 @@ def _amd_matrix(layout: Fragments, dtype: str, extra: str = "", bf16: str = "i16
 
 
 def _ldmatrix(transposed: bool) -> Definition:
-    """Lane 8j + r names row r of matrix j. Each lane then gets two elements of each matrix."""
+    """`ldmatrix.x4`.
+
+    Lane 8j + r names row r of matrix j. Each lane then gets two elements of each matrix.
+    """
     lines = ["%lane = call i32 @emu.lane()", "%box = call ptr @emu.mailbox()"]
     lines += ["%row = getelementptr [8 x i16], ptr %box, i32 %lane"]
     lines += ["call void @emu.read_row(ptr %row, ptr %from)", "call void @emu.meet()"]
-    lines += [
-        "%group = lshr i32 %lane, 2",
-        "%member = and i32 %lane, 3",
-        "%k0 = shl i32 %member, 1",
-    ]
-    lines += ["%k1 = add i32 %k0, 1"]
+    lines += ["%group = lshr i32 %lane, 2", "%member = and i32 %lane, 3"]
+    lines += ["%k0 = shl i32 %member, 1", "%k1 = add i32 %k0, 1"]
     for j in range(4):
         for half in (0, 1):
             cell = f"i32 %k{half}, i32 %group" if transposed else f"i32 %group, i32 %k{half}"
@@ -165,7 +167,10 @@ _SOURCES = {
 
 
 def _shuffle(mode: str, kind: str) -> Definition:
-    """As the PTX manual gives it: a lane whose source is out of range keeps its own value."""
+    """`shfl.sync`.
+
+    As the PTX manual gives it: a lane whose source is out of range keeps its own value.
+    """
     lines = [
         f"%word = bitcast {kind} %value to i32",
         "%lane = call i32 @emu.lane()",
@@ -226,6 +231,7 @@ def _lanes_below(first: int) -> Definition:
 
 
 def _forward(call: str, parameters: str = "", result: str = "void") -> Definition:
+    """An intrinsic that only calls one of the runtime's functions."""
     if result == "void":
         return result, parameters, [f"call void @emu.{call}", "ret void"]
     return result, parameters, [f"%r = call {result} @emu.{call}", f"ret {result} %r"]
@@ -233,6 +239,7 @@ def _forward(call: str, parameters: str = "", result: str = "void") -> Definitio
 
 @functools.cache
 def _definitions() -> dict[str, Definition]:
+    """Every intrinsic that the emulator has, by its name after `llvm.`."""
     permute = _forward("exchange(i32 %word, i32 %source)", "i32 %address, i32 %word", "i32")
     permute[2].insert(0, "%source = lshr i32 %address, 2")
     copy, modifiers = "ptr %to, ptr %from, i32 %bytes", ", i32 %cbsz, i32 %abid, i32 %blgp"
@@ -267,18 +274,17 @@ def _definitions() -> dict[str, Definition]:
             found[name] = _amd_matrix(layout, dtype)
     for axis, letter in enumerate("xyz"):
         thread = _forward(f"thread_id(i64 {axis})", result="i32")
-        group = _forward(f"read(ptr @emu.group, i64 {axis})", result="i32")
+        group, size, grid = (
+            _forward(f"read(ptr @emu.{name}, i64 {axis})", result="i32")
+            for name in ("group", "size", "grid")
+        )
         found |= {
             f"nvvm.read.ptx.sreg.tid.{letter}": thread,
             f"amdgcn.workitem.id.{letter}": thread,
             f"nvvm.read.ptx.sreg.ctaid.{letter}": group,
             f"amdgcn.workgroup.id.{letter}": group,
-            f"nvvm.read.ptx.sreg.ntid.{letter}": _forward(
-                f"read(ptr @emu.size, i64 {axis})", result="i32"
-            ),
-            f"nvvm.read.ptx.sreg.nctaid.{letter}": _forward(
-                f"read(ptr @emu.grid, i64 {axis})", result="i32"
-            ),
+            f"nvvm.read.ptx.sreg.ntid.{letter}": size,
+            f"nvvm.read.ptx.sreg.nctaid.{letter}": grid,
         }
     return found
 

@@ -31,6 +31,8 @@ class Fault(WrongResult):
 
 
 class Emulator:
+    """One GPU kernel, translated and compiled for the host. It can be launched many times."""
+
     def __init__(self, llvm_ir: str, subgroup_size: int, symbol: str = "") -> None:
         self.runtime, self.subgroup_size = shared_runtime(), subgroup_size
         self.translation = translate(llvm_ir, self.runtime.address("shared"), symbol)
@@ -40,6 +42,7 @@ class Emulator:
 
     @classmethod
     def of(cls, kernel: Kernel) -> Self:
+        """The emulator of a compiled kernel. Raises NotEmulated."""
         lanes = kernel.geometry.subgroup_size or 1
         text = kernel.llvm
         if generators.named(kernel.generator).triton_ir:
@@ -109,6 +112,7 @@ class Emulator:
         return self.runtime.words("accesses", 1)[0] + served
 
     def _fail(self, what: str, line: int, thread: int, group: int) -> NoReturn:
+        """Raise Fault, with the thread and the line of IR at which it happened."""
         text = self.translation.lines[abs(line)].strip()
         where = text.partition(" asm sideeffect ")[2] or text or "the kernel's end"
         raise Fault(f"{what}, in thread {thread} of workgroup {group}: {where[:160]}")

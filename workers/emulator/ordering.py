@@ -40,9 +40,11 @@ class SharedMemory:
         return before
 
     def span(self, start: int, size: int) -> np.ndarray:
+        """The cells that hold `size` bytes from `start`."""
         return np.arange(start // CELL_BYTES, -(-(start + size) // CELL_BYTES))
 
     def check_read(self, cells: np.ndarray, times: np.ndarray) -> None:
+        """Raise Violation unless a reader who knows of `times` is after each cell's last write."""
         if cells.max() >= len(self.cells):
             raise Violation(f"an access outside shared memory, at byte {cells.max() * CELL_BYTES}")
         _refuse(cells, self._written[cells] > times[self._writer[cells]])

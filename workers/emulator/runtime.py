@@ -26,6 +26,8 @@ _FAULTS = {
 
 
 class Runtime:
+    """The code that switches between a kernel's threads and checks their accesses."""
+
     def __init__(self) -> None:
         text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text()
         host = backend.machine(llvm.get_process_triple(), llvm.get_host_cpu_name())
@@ -45,6 +47,7 @@ class Runtime:
         return int(self.engine.get_global_value_address(f"emu.{name}"))
 
     def words(self, name: str, count: int) -> ctypes.Array[ctypes.c_int64]:
+        """A view of the global `emu.NAME`, as 64-bit words."""
         return (ctypes.c_int64 * count).from_address(self.address(name))
 
     def array(self, name: str, *shape: int) -> np.ndarray:

@@ -22,8 +22,11 @@ REGISTER_FILE = 65536
 
 
 class Scheduler:
-    """The runtime's settings must be those of the launch. `fail` takes a message, a line, a
-    thread and a workgroup, and raises."""
+    """Runs one cluster to its end, and serves the instructions at which its warps wait.
+
+    The runtime's settings must be those of the launch. `fail` takes a message, a line, a thread and
+    a workgroup, and raises.
+    """
 
     def __init__(
         self,
@@ -88,6 +91,7 @@ class Scheduler:
         return moved
 
     def _run(self, warp: Warp) -> None:
+        """Run the warp's ready lanes until each waits or ends, and check their accesses."""
         runtime, states = self.runtime, self.states[warp.agent]
         runtime.run_lanes(warp.agent * LANES, self.ready[warp.agent])
         self.ready[warp.agent] = 0
@@ -131,6 +135,7 @@ class Scheduler:
         return bool(self.ready[warp.agent])
 
     def _waits(self, warp: Warp, line: int, lanes: np.ndarray) -> bool:
+        """Try the instruction at which these lanes stand. True if they must go on waiting."""
         if line < 0:  # an exchange
             return len(lanes) < LANES
         if line not in self.instructions:
@@ -146,6 +151,7 @@ class Scheduler:
         return bool(len(lanes) and found[0](request))
 
     def _waits_at_barrier(self, group: Workgroup, line: int) -> bool:
+        """Release the whole workgroup if all of it is at this barrier. True if it is not yet."""
         agents = [warp.agent for warp in group.warps]
         if (self.states[agents] != line).any() or any(self.ready[agent] for agent in agents):
             return True

@@ -17,8 +17,11 @@ _NO_EXPONENT = -400  # A zero has this one, so that it is never the largest.
 
 @dataclass(frozen=True)
 class Adder:
-    """It aligns `terms` products and the sum to their largest exponent, and cuts each to
-    `fraction_bits`. It adds those exactly, and cuts the result to f32. Cuts are toward zero."""
+    """The adder of a tensor core.
+
+    It aligns `terms` products and the sum to their largest exponent, and cuts each to
+    `fraction_bits`. It adds those exactly, and cuts the result to f32. Cuts are toward zero.
+    """
 
     terms: int
     fraction_bits: int
@@ -38,6 +41,7 @@ def chip_of(kernel: str) -> str:
 
 
 def _exponents(x: str, lowest: int) -> str:
+    """Lines that set `%X.e` to the exponent of each element, as the adder sees it."""
     return f"""
         %{x}.bits = bitcast {_FLOATS} %{x} to {_WORDS}
         %{x}.high = lshr {_WORDS} %{x}.bits, splat (i32 23)
@@ -87,7 +91,10 @@ def _step(adder: Adder, first: int, old: str) -> str:
 
 
 def _cutting(adder: Adder, dtype: str) -> list[str]:
-    """Doubles hold every step exactly, and carry NaN and infinity through."""
+    """The body of a dot product that cuts as `adder` does.
+
+    Doubles hold every step exactly, and carry NaN and infinity through.
+    """
     lines = [_exponents(x, _LOWEST_EXPONENT[dtype]) for x in "xy"]
     lines += [f"%{x}.wide = fpext {_FLOATS} %{x} to <{TERMS} x double>" for x in "xy"]
     lines += [f"%products = fmul <{TERMS} x double> %x.wide, %y.wide"]
@@ -100,7 +107,10 @@ def _cutting(adder: Adder, dtype: str) -> list[str]:
 
 
 def _rounding(flushes: bool) -> list[str]:
-    """With `flushes`, an operand below the smallest normal f16 counts as zero."""
+    """The body of a dot product that rounds to nearest.
+
+    With `flushes`, an operand below the smallest normal f16 counts as zero.
+    """
     smallest = 2.0 ** _LOWEST_EXPONENT["f16"] if flushes else 0.0
     kept = """
         %{x}.size = call {t} @llvm.fabs({t} %{x})

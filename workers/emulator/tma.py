@@ -25,6 +25,7 @@ def swizzled(addresses: np.ndarray, line_bytes: int) -> np.ndarray:
 
 
 def _draft(warp: Warp, address: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cells and the bytes of a tensor map that is being written in shared memory."""
     memory, start = warp.group.memory, address % WINDOW_BYTES
     if start % MAP_BYTES:
         raise Violation("a misaligned access")
@@ -32,18 +33,21 @@ def _draft(warp: Warp, address: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def replace(warp: Warp, field: str, address: int, *values: int) -> None:
+    """`tensormap.replace`: set one field of a draft. An axis may come before the value."""
     cells, data = _draft(warp, address)
     warp.write(cells)
     data[: _MAP.itemsize].view(_MAP)[field][(0, *values[:-1])] = values[-1]
 
 
 def publish(cluster: Cluster, warp: Warp, place: int, address: int) -> None:
+    """`tensormap.cp_fenceproxy`: copy a draft from shared memory to `place` in global memory."""
     cells, data = _draft(warp, address)
     warp.read(cells)
     cluster.global_bytes(place, MAP_BYTES, writes=True)[:] = data
 
 
 def acquire(cluster: Cluster, warp: Warp, place: int) -> None:
+    """The fence after which a workgroup's copies see the tensor map as it is now."""
     warp.group.tensor_maps[place] = cluster.global_bytes(place, _MAP.itemsize).view(_MAP).copy()
 
 

@@ -18,21 +18,20 @@ from tilefarm.workers.emulator.tensor_core import chip_of
 
 SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4
 LOG_ROWS = 1 << 20
-_LINE_BYTES = {
-    "gfx908": 64,
-    "gfx90a": 64,
-}  # AMD's caches fetch whole lines, of 128 bytes elsewhere.
+# AMD's caches fetch whole lines, which have 128 bytes on the other chips.
+_LINE_BYTES = {"gfx908": 64, "gfx90a": 64}
 
 
 @dataclass(frozen=True)
 class Traffic:
-    fetched: dict[
-        int, int
-    ]  # by binding: the bytes of the sectors, or AMD's lines, that loads touch
+    """What one subgroup's loads fetch and use, and how often its lanes meet in a bank."""
+
+    fetched: dict[int, int]  # by binding: the bytes of the sectors or lines that loads touch
     used: dict[int, int]  # by binding: the bytes that loads ask for
     bank_conflicts: float | None  # extra passes over shared memory, per pass that is needed
 
     def columns(self) -> dict[str, float]:
+        """The figures that a trial stores, as far as they are known."""
         found = {} if self.bank_conflicts is None else {"bank_conflicts": self.bank_conflicts}
         if used := sum(self.used.values()):
             found["fetched_per_byte"] = sum(self.fetched.values()) / used
@@ -68,8 +67,11 @@ def _blocks(
 def _conflicts(
     request: np.ndarray, lane: np.ndarray, address: np.ndarray, size: np.ndarray, banks: int
 ) -> float:
-    """The lanes go in turns that fill the banks once. A turn takes as many passes as the most
-    distinct words that it needs from one bank."""
+    """The extra passes over shared memory, for each that is needed.
+
+    The lanes go in turns that fill the banks once. A turn takes as many passes as the most distinct
+    words that it needs from one bank.
+    """
     per_turn = np.maximum(1, banks * BANK_BYTES // np.maximum(size, BANK_BYTES))
     turn, word = _blocks(request * 64 + lane // per_turn, address, size, BANK_BYTES)
     turns, number = np.unique(turn, return_inverse=True)
@@ -78,7 +80,7 @@ def _conflicts(
 
 
 def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
-    """Run the first workgroup on zeros. Raises Fault."""
+    """Run the first workgroup on zeros, and count its traffic. Raises Fault."""
     parts, grid = regions(dispatch, launch), kernel.geometry.grid(launch)
     ends = [
         max([1, *(p.start + p.size for p in parts if p.binding == i)])
@@ -91,7 +93,7 @@ def measure(kernel: Kernel, dispatch: Dispatch, launch: Launch) -> Traffic:
     if emulator.translation.instructions:  # Its operands do not pass through its threads.
         return Traffic({}, {}, None)
     log, arguments = np.zeros((LOG_ROWS, 5), np.int64), [*bases, *kernel.words(launch)]
-    size, first = kernel.geometry.workgroup_size, [0] * all(grid)
+    size, first = kernel.geometry.workgroup_size, [0] if all(grid) else []
     emulator.launch(grid, size, arguments, spans, first, kernel.dynamic_shared_bytes, log)
     if log[-1, 0]:  # Lanes run one after another, so a full log holds only parts of requests.
         return Traffic({}, {}, None)

@@ -33,6 +33,8 @@ _FOREIGN = re.compile(
 
 @dataclass(frozen=True)
 class Translation:
+    """A GPU kernel as IR for the host, with what is needed to run it and to report faults."""
+
     text: str  # defines `emu.kernel`, which takes its arguments from `emu.args`
     lines: list[str]  # of the original, which faults refer to by position
     shared_bytes: int
@@ -42,6 +44,7 @@ class Translation:
 
 
 def _touch(space: str, pointer: str, kind: str, align: str, writes: bool, line: int) -> str:
+    """The call that checks an access, to stand just before it."""
     numbers = ", ".join(f"i64 {n}" for n in (size_of(kind), align, int(writes), line))
     return (
         f"call void @emu.touch_{'shared' if space == '3' else 'global'}(ptr {pointer}, {numbers})"
@@ -49,6 +52,7 @@ def _touch(space: str, pointer: str, kind: str, align: str, writes: bool, line: 
 
 
 def _entry(header: str) -> str:
+    """The function `emu.kernel`, which calls the kernel with the arguments in `emu.args`."""
     name, parameters = re.findall(r"void (@\S+?)\((.*)\)", header)[0]
     kinds = re.findall(r"(?:^|, )(ptr|i\d+|half|bfloat|float|double)\b", parameters)
     loads, arguments = from_words("@emu.args", kinds)
@@ -56,7 +60,10 @@ def _entry(header: str) -> str:
 
 
 def translate(text: str, shared_address: int, symbol: str = "") -> Translation:
-    """Shared variables are laid out from `shared_address`, with the dynamic one last."""
+    """Rewrite the kernel `symbol` for the host. Raises NotEmulated.
+
+    Shared variables are laid out from `shared_address`, with the dynamic one last.
+    """
     lines = ["", "", *text.splitlines()]  # The runtime gives the positions 0 and 1 other meanings.
     places, used = {}, 0
     variables = (found for line in lines if (found := _SHARED.match(line)))

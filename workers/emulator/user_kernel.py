@@ -13,6 +13,7 @@ ACCESS_BUDGET = 16_000_000  # More than a template's: a sample shows less here.
 
 
 def _emulated(kernel: Kernel, case: ArgumentCase) -> tuple[Emulation, int]:
+    """Run as many workgroups as the budget allows, and say how many that was."""
     try:
         emulator = Emulator.of(kernel)
     except CompileError as error:

@@ -58,6 +58,7 @@ def _multiplier(dtype: str) -> tuple[object, Callable[..., None]]:
 
 @functools.cache
 def _floats(dtype: str) -> np.ndarray:
+    """The value of each of the 65,536 patterns of bits of a 16-bit type."""
     with np.errstate(invalid="ignore"):
         return np.arange(1 << 16, dtype=np.uint16).view(dtypes.NUMPY[dtype]).astype(np.float32)
 
@@ -87,6 +88,8 @@ def _positions(registers: int) -> np.ndarray:
 
 @dataclass
 class _Group:
+    """The products between two commits, which one wait finishes together."""
+
     products: list[int] = field(default_factory=list)
     cells: list[np.ndarray] = field(default_factory=list)  # that they read
 
@@ -119,29 +122,33 @@ class Products:
         return memory.cells[cells]
 
     def rows_in_shared_memory(self, descriptor: int, transposed: int) -> np.ndarray:
+        """This warp's 16 rows of a left operand that a descriptor names."""
         top = self.warp.group.warps.index(self.warp) % 4 * ROWS
         return self.operand(descriptor, top, ROWS, transposed)
 
     def rows_in_registers(self, words: list[int]) -> np.ndarray:
-        """A lane holds the elements of these 16 by 16 that it would hold of as many sums."""
+        """This warp's 16 rows of a left operand that its lanes hold in these words.
+
+        A lane holds the elements of these 16 by 16 that it would hold of as many sums.
+        """
         halves = np.ascontiguousarray(self.warp.requests[:, words], np.uint32).view(np.uint16)
         by_column = np.empty(ROWS * STEPS, np.uint16)
         by_column[_positions(8)] = halves.T
         return by_column.reshape(STEPS, ROWS).T.copy()
 
     def start(self, dtype: str, left: np.ndarray, right: np.ndarray, adds: int) -> None:
-        """The sums are the first words of each request. Unless `adds`, they start at zero."""
+        """Compute one product, and leave placeholders for its sums.
+
+        The sums are the first words of each request. Unless `adds`, they start at zero.
+        """
         requests, columns, count = self.warp.requests, len(right), len(right) // 2
         registers = requests[:, :count].T.astype(np.uint32)
         which, product, register = self._placeholders(count)
         if len(which) < count and not self.fenced:
             raise Violation("wgmma takes registers that no wgmma.fence has ordered")
         registers[which] = self._sums[product, register]
-        a, b, sums = (
-            _floats(dtype)[left],
-            _floats(dtype)[right],
-            np.zeros(ROWS * columns, np.uint32),
-        )
+        a, b = _floats(dtype)[left], _floats(dtype)[right]
+        sums = np.zeros(ROWS * columns, np.uint32)
         if adds:
             sums[_positions(count)] = registers
         _multiplier(dtype)[1](a.ctypes.data, b.ctypes.data, sums.ctypes.data, columns)

@@ -25,11 +25,12 @@ _FLOAT = re.compile(
 
 
 def _older_float(literal: re.Match[str]) -> str:
-    """Triton's LLVM is newer than ours, which wants a float as the bits of an equal double."""
-    text, kinds = (
-        literal[0],
-        re.findall(rf"\b({'|'.join(FLOATS)})\b", literal.string[: literal.start()]),
-    )
+    """Respell a float literal.
+
+    Triton's LLVM is newer than ours, which wants a float as the bits of an equal double.
+    """
+    text = literal[0]
+    kinds = re.findall(rf"\b({'|'.join(FLOATS)})\b", literal.string[: literal.start()])
     if not kinds:
         return text
     kind = dtypes.ELEMENTS[FLOATS[kinds[-1]]]
@@ -69,6 +70,7 @@ def _stand_in(line: str, subgroup_size: int) -> tuple[Function, str] | None:
 
 
 def rewritten(llvm: str, subgroup_size: int) -> str:
+    """A Triton kernel's IR, in a form that `translate` can read."""
     lines, names = [], dict[str, str]()
     # The back end would answer this question, whether to flush subnormals. Either answer is right.
     llvm = re.sub(r"declare (i32 @__nvvm_reflect\(ptr\)).*", r"define \1 { ret i32 0 }", llvm)

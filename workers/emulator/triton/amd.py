@@ -11,7 +11,7 @@ _HINTS = ("sched.", "iglp.", "s.setprio", "s.barrier.signal")
 
 
 def _access(f: Function, stores: bool) -> bool:
-    """Beyond its resource, a store is dropped and a load gives zero."""
+    """A buffer load or store. Beyond its resource, a store is dropped and a load gives zero."""
     first, kind = (1, f.call.kinds[0]) if stores else (0, f.call.result)
     offset, alignment = f"%a{first + 1}", min(4, size_of(kind))
     value = f.variable(kind, "zeroinitializer")
@@ -48,8 +48,11 @@ def _dpp_source(control: int) -> Callable[[int], int | None] | None:
 
 
 def _dpp(f: Function) -> bool:
-    """A lane that the masks leave out keeps the old value. So does one with no source, unless the
-    last argument gives it zero."""
+    """`update.dpp`: each lane reads the lane that the control names.
+
+    A lane that the masks leave out keeps the old value. So does one with no source, unless the last
+    argument gives it zero.
+    """
     (control, rows, banks), kind = map(int, f.call.values[2:5]), f.call.result
     if not (source := _dpp_source(control)):
         return False
@@ -72,7 +75,10 @@ def _across_rows(f: Function) -> bool:
 
 
 def _swizzle(f: Function) -> bool:
-    """In each 32 lanes, the source is the lane's number under an and, an or and an exclusive or."""
+    """`ds_swizzle`, in its mode of bit masks.
+
+    In each 32 lanes, the source is the lane's number under an and, an or and an exclusive or.
+    """
     if (pattern := int(f.call.values[1])) >> 15:
         return False
     keep, raised, flipped = (pattern >> shift & 31 for shift in (0, 5, 10))

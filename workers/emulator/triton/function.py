@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Call:
-    """`name` is an intrinsic's, without `llvm.`, or else the text of inline assembly."""
+    """One call in a Triton kernel.
+
+    `name` is an intrinsic's, without `llvm.`, or else the text of inline assembly.
+    """
 
     name: str
     constraints: str  # of inline assembly
@@ -28,6 +31,7 @@ class Function:
         self._numbers = itertools.count()
 
     def let(self, instruction: str) -> str:
+        """Add an instruction, and return the name of its result."""
         self.lines.append(f"{(name := f'%t{next(self._numbers)}')} = {instruction}")
         return name
 
@@ -47,6 +51,7 @@ class Function:
 
     @contextlib.contextmanager
     def when(self, condition: str) -> Iterator[None]:
+        """Lines that are added inside this run only if the i1 `condition` holds."""
         label = f"when{next(self._numbers)}"
         self.lines += [f"br i1 {condition}, label %{label}, label %{label}.end", f"{label}:"]
         yield

@@ -11,12 +11,10 @@ _ACCESS = re.compile(r"(?:@\$(\d+) )?(ld|st)\.(global|shared)[\w:.]*\.b(\d+) (.*
 _COPY = re.compile(rf"cp\.async\.c[ag]\.shared\.global\S* {_ADDRESS}, {_ADDRESS}, (0x\w+), \$(\d+)")
 _MMA = re.compile(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32 (.*)")
 _ROWS = re.compile(r"nvvm\.(ld|st)matrix\.sync\.aligned\.m8n8\.x(\d)(\.trans)?\.b16\.p3")
+_EXP2 = ("ex2.approx.f32", "ex2.approx.ftz.f32", "ex2.approx.f", "ex2.approx.ftz.f")
 _ARITHMETIC = {
     **dict.fromkeys(["div.full", "div.rn.f"], "fdiv float %a0, %a1"),
-    **dict.fromkeys(
-        ["ex2.approx.f32", "ex2.approx.ftz.f32"], "call float @llvm.exp2.f32(float %a0)"
-    ),
-    **dict.fromkeys(["ex2.approx.f", "ex2.approx.ftz.f"], "call float @llvm.exp2.f32(float %a0)"),
+    **dict.fromkeys(_EXP2, "call float @llvm.exp2.f32(float %a0)"),
     "sqrt.rn.f": "call float @llvm.sqrt.f32(float %a0)",
 }
 
@@ -49,6 +47,7 @@ class _Assembly:
         return self.f.let(f"getelementptr i8, {_SPACES[space]} {self.read(operand)}, i32 {offset}")
 
     def access(self, predicate: str | None, action: str, space: str, bits: str, rest: str) -> None:
+        """An `ld` or an `st` of one register or several, under a predicate if there is one."""
         f, word, size = self.f, f"i{bits}", int(bits) // 8
         ((pointer, offset),) = re.findall(_ADDRESS, rest)
         registers = re.findall(r"\$(\d+)", re.sub(_ADDRESS, "", rest))
@@ -63,8 +62,11 @@ class _Assembly:
                     f.lines.append(f"store {word} {self.read(register, word)}, {place}")
 
     def copy(self, target: str, source: str, size: int, wanted: str) -> None:
-        """Triton copies all `size` bytes, or else reads nothing and writes zeros. Only a whole copy
-        of 16 bytes is under way until it is waited for. Any other ends at once, as it may."""
+        """A `cp.async`.
+
+        Triton copies all `size` bytes, or else reads nothing and writes zeros. Only a whole copy of
+        16 bytes is under way until it is waited for. Any other ends at once, as it may.
+        """
         f, word, reads = self.f, f"i{8 * size}", self.f.let(f"icmp ne i32 {wanted}, 0")
         place = f"ptr addrspace(3) {target}, align {size}"
         with f.when(f.let(f"xor i1 {reads}, true")):
@@ -78,6 +80,7 @@ class _Assembly:
                 f.lines.append(f"store {word} {value}, {place}")
 
     def multiply(self, dtype: str, rest: str) -> None:
+        """An `mma.sync`, as a call of the intrinsic that our own kernels use."""
         f, operands = self.f, re.findall(r"\$(\d+)", rest)
         word, name = ("<2 x half>", "f32.f32") if dtype == "f16" else ("i32", "bf16")
         arguments = [f"{word} {self.read(each, word)}" for each in operands[4:10]]
@@ -107,7 +110,10 @@ class _Assembly:
 
 
 def _matrix_rows(f: Function, action: str, count: int, turned: bool) -> bool:
-    """Lane 8j + r has the address of row r of matrix j. Each lane holds two elements of each."""
+    """`ldmatrix` or `stmatrix`, of `count` matrices.
+
+    Lane 8j + r has the address of row r of matrix j. Each lane holds two elements of each.
+    """
     base = "ptrtoint (ptr addrspace(3) @global_smem to i64)"
     whole = f.let(f"sub i64 {f.let('ptrtoint ptr addrspace(3) %a0 to i64')}, {base}")
     mine, words = f.let(f"trunc i64 {whole} to i32"), []
