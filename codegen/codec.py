@@ -67,6 +67,7 @@ def fingerprint(value: object) -> str:
 
 
 def _decode(kind: Any, data: Any, table: list[Expr]) -> Any:
+    """JSON data as a value of the annotated type `kind`. `table` holds the expressions."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         if data is None and types.NoneType in args:

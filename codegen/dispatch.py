@@ -68,7 +68,7 @@ class Dispatch:
 
     @cached_property
     def reductions(self) -> list[Expr]:
-        """Each comes after the reductions that it uses."""
+        """The `reduce` nodes, each after those that it uses."""
         return [node for node in self.body if node.op == "reduce"]
 
     @cached_property

@@ -24,6 +24,7 @@ class Tensor:
 
 
 def _polynomial(node: Expr) -> Polynomial:
+    """An address with its sums and products multiplied out."""
     if node.static is not None:
         return {(): node.static} if node.static else {}
     if node.op not in ("addi", "subi", "muli"):

@@ -107,6 +107,7 @@ def compare(before: Store, after: Store, threshold: float = change.THRESHOLD) ->
 
 
 def _rows(store: Store) -> list[_Row]:
+    """A run's kernels that can be compared, each with its finals' time if it has one."""
     rows = []
     for study in store.studies():
         final = store.final(study.key)

@@ -74,6 +74,7 @@ def t4(studies: Sequence[Study], trials: Sequence[Trial]) -> bytes:
 
 
 def _entry(trial: Trial, study: dict[str, str]) -> dict[str, Any]:
+    """One trial as a T4 result. `study` holds the parameters that tell its study apart."""
     invalidity, stand_in = _FAILURES.get(trial.status, ("correct", None))
     time = stand_in if trial.time_us is None else trial.time_us / 1000
     metrics = ({"name": name, "value": value, "unit": ""} for name, value in trial.metrics.items())

@@ -21,7 +21,7 @@ class PluginError(TilefarmError):
 
 @functools.cache
 def _entry_points(group: str) -> list[EntryPoint]:
-    """It reads every installed package's metadata, so it runs once."""
+    """The installed entry points. It reads every installed package's metadata, so it runs once."""
     return sorted(importlib.metadata.entry_points(group=group), key=operator.attrgetter("name"))
 
 

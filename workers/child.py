@@ -142,6 +142,7 @@ class Child:
             self._process = None
 
     def _start(self) -> None:
+        """Start a new interpreter in a session of its own, with its output going to a file."""
         self.close()
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):

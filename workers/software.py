@@ -28,7 +28,7 @@ def code() -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of tilefarm and its kernels, of each plug-in, and of each package that is installed."""
+    """The versions of tilefarm and its kernels, of each plug-in, and of each installed package."""
     found = {"tilefarm": f"{tilefarm.__version__}+{code()}", KERNELS: str(REVISION)}
     found |= registry.packages()
     for name in PACKAGES:

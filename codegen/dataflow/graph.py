@@ -92,6 +92,8 @@ def _node(types: dict[str, str], text: str, line: int) -> tuple[Node, list[str]]
 
 
 def _well_typed(op: str, taken: list[str], given: list[str]) -> bool:
+    """Whether an op can have operands and results of these types."""
+
     def whole(*kinds: str) -> bool:
         return all(kind.startswith("i") for kind in kinds)
 
@@ -173,6 +175,7 @@ def _address(attributes: str, dynamic: int) -> tuple[int, ...]:
 
 
 def _with_attributes(node: Node, attributes: str, taken: list[str], given: list[str]) -> Node:
+    """The node, with what its op needs of the attributes' text."""
     if node.op in MEMORY:
         dtype = taken[2] if node.op == "store" else given[0]
         return replace(node, access=_access(node.op, attributes, dtype))

@@ -118,6 +118,7 @@ class _Writer:
         self.arrived[result], self.data[result] = arrived, data
 
     def _memory(self, node: Node, access: Access, fires: str) -> str:
+        """Write a load, a store or an atomic update, which happens only if `fires` holds."""
         memory, address, kind = *node.operands[:2], self.spelt(access.dtype)
         place = self.typed(address)
         if self.graph.types[address] != "ptr":
@@ -138,6 +139,7 @@ class _Writer:
         return self.guarded(fires, update, kind)
 
     def _arithmetic(self, node: Node, fires: str) -> str:
+        """Write an op that has no side effect. A division that does not fire divides by 1."""
         op, operands, kind = node.op, node.operands, self.graph.types[node.results[0]]
         if op == "constant":
             if kind not in _FLOATS:

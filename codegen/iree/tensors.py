@@ -106,6 +106,7 @@ class Tensors:
         return None
 
     def _read(self, op: Op, result: MlirValue) -> Tensor:
+        """The tensor that an op gives. Raises Unsupported for an op that is not known."""
         name, kind = op.name, result.type
         if name == "iree_tensor_ext.dispatch.tensor.load":
             buffer, addresses = self.window(op, op.operands[0], result)
@@ -158,6 +159,7 @@ class Tensors:
         return Tensor([sizes[axis] for axis in kept], at)
 
     def _reshape(self, op: Op) -> Tensor:
+        """A tensor with some dimensions split or joined. Its elements keep their order."""
         source = self(op.operands[0])
         groups = [[axis.value for axis in group] for group in op.attributes["reassociation"]]
         if op.name == "tensor.expand_shape":
@@ -177,6 +179,7 @@ class Tensors:
         return Tensor([expr.product(group) for group in sizes], parted)
 
     def _softmax(self, source: Tensor, axis: int) -> Tensor:
+        """A softmax as two reductions along `axis`: the largest value, and then the sum."""
         first, second = (self.new_loop(source.shape[axis]) for _ in range(2))
 
         def at(indices: Indices) -> Expr:

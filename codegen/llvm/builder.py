@@ -75,7 +75,7 @@ class Builder(Function, ABC):
         return self.code.load(pointer, align=align, typ=kind)
 
     def store(self, pointer: Value, value: Value, align: int, stream: bool = False) -> None:
-        """With `stream`, hint that the value is not read again soon."""
+        """Store a value. With `stream`, hint that it is not read again soon."""
         store = self.code.store(value, pointer, align=align)
         if stream:
             store.set_metadata("nontemporal", self.module.add_metadata([literal(I32, 1)]))

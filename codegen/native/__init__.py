@@ -81,5 +81,5 @@ def write(dispatch: Dispatch, target: Target, config: Config) -> Builder:
 
 
 def build(dispatch: Dispatch, target: Target, config: Config) -> Kernel:
-    """Raises CompileError. Call it in a process that may die."""
+    """Write and compile a config. Raises CompileError. Call it in a process that may die."""
     return write(dispatch, target, config).compile()

@@ -182,6 +182,7 @@ class Point:
         return b.load_first(self.address(buffer, index), kind, self.count)
 
     def _divide(self, node: Expr) -> Value:
+        """An integer division or remainder, which no lane past a ragged edge can make fail."""
         top, bottom = node.args
         if self.body.division == "reciprocal" and _divides_an_index(node):
             signed = node.op.endswith("si")
@@ -195,6 +196,7 @@ class Point:
         return scalar.operate(self.b, node.op, self.vector(top), divisor)
 
     def _emit(self, node: Expr) -> Value:
+        """Emit one node, after its arguments. `value` sees that this happens once."""
         b, op = self.b, node.op
         if op == "const":
             return literal(scalar.register_type(node.dtype), node.attr)

@@ -94,7 +94,10 @@ class Shares:
         return subgroup // self.across % self.down, subgroup % self.across, part
 
     def pitch(self, run: int) -> int:
-        """Of a row of sums in shared memory. It spreads one write's rows over the banks."""
+        """The elements from one row of sums to the next in shared memory.
+
+        Their padding spreads the rows of one write over the banks.
+        """
         return self.across * self.wide * TILE + (2 * QUAD if run == 2 else QUAD)
 
     def round_bytes(self, run: int) -> int:

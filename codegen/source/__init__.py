@@ -117,7 +117,7 @@ def compiler(language: str) -> ModuleType:
 
 
 def language_of(file: File) -> str | None:
-    """By its ending or, for a compiler's dump, by its text."""
+    """A file's language, by its ending or, for a compiler's dump, by its text."""
     ending = PurePath(file.path).suffix.lower()
     named = (name for name, each in LANGUAGES.items() if ending in each.endings)
     marked = (
@@ -129,7 +129,7 @@ def language_of(file: File) -> str | None:
 
 
 def language(recipe: Recipe) -> Language:
-    """Raises PluginError if this machine lacks it."""
+    """The language that a recipe is written in. Raises PluginError if this machine lacks it."""
     return LANGUAGES.require(recipe.language)
 
 

@@ -98,6 +98,7 @@ def _arithmetic(function: Callable[..., Any], *operands: _Step) -> _Step:
 
 
 def _comparison(node: ast.Compare, operand: Callable[[ast.expr], _Step]) -> _Step:
+    """A step for `in` with a list, or for a chain such as `a < b <= c`."""
     first = operand(node.left)
     if isinstance(node.ops[0], ast.In | ast.NotIn) and len(node.ops) == 1:
         if not isinstance(listed := node.comparators[0], ast.List | ast.Tuple | ast.Set):

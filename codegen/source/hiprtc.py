@@ -59,6 +59,7 @@ def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
 
 
 def build(unit: Unit) -> Kernel:
+    """Compile HIP to a code object, and check the kernel's parameters against the sweep's."""
     hiprtc, program, lowered = _library(), ctypes.c_void_p(), ctypes.c_char_p()
     with unit.unpacked() as (root, includes):
         options = [f"--offload-arch={unit.target.chip}", *includes, headers.stand_ins(root)]

@@ -39,6 +39,7 @@ def _toolkit_folders() -> list[str]:
 
 
 def build(unit: Unit) -> Kernel:
+    """Compile CUDA C++ to a cubin, and check the kernel's parameters against the sweep's."""
     nvrtc, name = _library(), unit.name.encode()
 
     def fetch(program: Any, what: str) -> bytes:

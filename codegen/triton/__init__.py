@@ -57,7 +57,10 @@ def templates(dispatch: Dispatch, target: Target) -> list[TritonTemplate[Any]]:
 
 
 def build(dispatch: Dispatch, target: Target, config: Config, wanted: str = "") -> Kernel:
-    """Raises CompileError. `wanted` is the version of Triton where the sweep was started."""
+    """Write a config's kernel, and compile it with this machine's Triton.
+
+    Raises CompileError. `wanted` is the version of Triton where the sweep was started.
+    """
     if not version() or wanted not in ("", version()):
         needed = f"Triton {wanted}" if wanted else "Triton 3.6 to 3.9"
         raise CompileError(

@@ -97,7 +97,7 @@ def _stages(typed: Any, target: Target, symbol: str, given: Mapping[str, Any]) -
 def build(
     source: str, dispatch: Dispatch, target: Target, geometry: Geometry, options: Mapping[str, Any]
 ) -> Kernel:
-    """Raises CompileError. Call it in a process that may die."""
+    """Compile a generated module. Raises CompileError. Call it in a process that may die."""
     symbol = nvptx.symbol_of(dispatch.name) if target.kind == "cuda" else dispatch.name
     if not re.fullmatch(r"[A-Za-z_][\w$.]*", symbol, re.A):
         raise CompileError(f"Triton cannot give a kernel the name {symbol!r}")

@@ -149,6 +149,7 @@ class Tile:
         return self.source.let(scalar.narrowed(value, "i1") if node.dtype == "i1" else value)
 
     def _write(self, node: Expr) -> str:
+        """Write one node, after its arguments. `value` sees that this happens once."""
         let, op = self.source.let, node.op
         if op == "const":
             assert isinstance(node.attr, int | float)

@@ -109,8 +109,9 @@ def check_template(
     with closing(_Bench()) as bench:
         chip = bench.target(target)
         for dispatch in list(dispatches) or specimens.dispatches():
-            template = kind.of(dispatch, chip)
-            for config in _configs(Space([template], Launch()), configs) if template else ():
+            if (template := kind.of(dispatch, chip)) is None:
+                continue
+            for config in _configs(Space([template], Launch()), configs):
                 kernel = bench.call(partial(native.build, dispatch, chip, config))
                 problem = jobs.Problem(dispatch, Launch())
                 bench.check(kernel, problem, chip, f"{dispatch.name}, {config}")

@@ -108,6 +108,7 @@ def compare(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
+    """Validate a sweep, and print its plan and where its program's time goes. Nothing is tuned."""
     from tilefarm.tuner import api
     from tilefarm.tuner.farm.ray_pool import farm_for_short_work
     from tilefarm.tuner.plan import hotspots, planner

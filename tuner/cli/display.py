@@ -25,6 +25,7 @@ _UNLIMITED = 10_000
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table. It is folded to fit a terminal, and never folded for a pipe."""
     console = Console(highlight=False)
     table = Table(
         *map(rich.markup.escape, header), box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False

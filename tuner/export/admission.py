@@ -23,7 +23,7 @@ OVERALIGNED = (
 def refusals(
     store: Store, runner: ModelRunner, studies: Sequence[Study], trials: Mapping[str, Trial]
 ) -> dict[str, str]:
-    """By dispatch, why its trial must stay out. `studies` are those of the runner's card."""
+    """Why each trial that must stay out does, by dispatch. `studies` are of the runner's card."""
     sites = [site for site in runner.program.sites if site.name in trials]
     farm = runner.farm if runner.card else runner.local
     reasons = farm.run(

@@ -134,9 +134,10 @@ def _kernels(store: Store, choice: _Choice) -> dict[str, Kernel]:
 
 
 def _settle_disputes(store: Store, runner: ModelRunner, choice: _Choice) -> None:
-    """Where IREE's kernel disagrees with the reference, either may be the wrong one.
+    """Leave out the kernels that change the outputs where IREE's own failed its check.
 
-    So a kernel that changes the program's outputs there is exported only if the user names it.
+    There either IREE or the reference may be the wrong one, so such a kernel is exported only if
+    the user names it.
     """
     for name, baselines in list(choice.failed.items()):
         disputed = [size for size, trial in baselines.items() if trial.status == "wrong_result"]

@@ -76,7 +76,10 @@ def programs_for(
 def choose_winner(
     store: Store, studies: Sequence[Study], size: str | None
 ) -> tuple[Trial | None, list[str]]:
-    """Of one dispatch's studies on one card: the winner, if any, and the sizes that it slows."""
+    """The trial that serves one dispatch best over its studies on one card, if any does.
+
+    With it comes a note for each size that it slows.
+    """
     finals = [final for study in studies if (final := store.final(study.key))]
     if len(finals) < len(studies):
         return None, []

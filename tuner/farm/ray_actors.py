@@ -53,7 +53,7 @@ class Actors:
         return ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(code)
 
     def ended(self, seconds: float) -> Ended:
-        """As `Farm.results`."""
+        """The calls that have ended. If none has, wait about this long for one."""
         if not self._calls:
             time.sleep(seconds)
             return []

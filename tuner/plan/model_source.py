@@ -40,6 +40,7 @@ def _hub_name(name: str, path: Path) -> tuple[str, tuple[str, ...]] | None:
 
 
 def _download(repository: str, files: tuple[str, ...]) -> Path:
+    """Fetch the first of `files` that a Hugging Face repository has, and return its path."""
     import huggingface_hub as hub
 
     try:

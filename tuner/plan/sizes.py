@@ -194,6 +194,7 @@ def _patterns(file: SweepFile, arguments: Sequence[Argument], notes: list[str]) 
 
 
 def _scalar(file: SweepFile, place: Place, argument: Argument, entry: Input) -> _Pattern:
+    """A scalar argument: the sweep's `value`, or else a default."""
     dtype = "i64" if argument.dtype == "index" else argument.dtype
     if entry.shape is not None or entry.file is not None:
         raise file.error(place, f"is a scalar of type {dtype}: give it a `value`")
@@ -208,6 +209,7 @@ def _scalar(file: SweepFile, place: Place, argument: Argument, entry: Input) -> 
 
 
 def _tensor(file: SweepFile, place: Place, argument: Argument, entry: Input) -> _Pattern:
+    """A tensor argument: the sweep's `shape` or `file`, which must fit its declared type."""
     declared = argument.shape or ()
     kind = f"tensor<{''.join(f'{n}x' for n in declared).replace('None', '?')}{argument.dtype}>"
     if entry.value is not None or (entry.file and entry.shape is not None):

@@ -36,6 +36,7 @@ class _Parameter:
         self.width = len(self.kinds)
 
     def row(self, value: Setting | None) -> list[float]:
+        """A value's columns. Where it is no number, the columns for numbers get 0.5."""
         row: list[float] = [value == word for word in self.words]
         if value is None or isinstance(value, str):
             return row + [0.5] * (self.width - len(row))

@@ -111,6 +111,7 @@ class Sampler(optuna.samplers.BaseSampler):
         state: TrialState,
         values: Sequence[float] | None,
     ) -> None:
+        """Stop `study.optimize` once every config of the space has been tried."""
         with self._lock:
             if self.stops and self._space and self._guide and self._guide.exhausted():
                 with contextlib.suppress(RuntimeError):  # It raises outside `optimize`.

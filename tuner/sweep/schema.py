@@ -113,6 +113,7 @@ class KernelArgument(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuse keys that do not go together."""
         filled = (self.fill, self.low, self.high, self.step) != (None, None, None, 1)
         counted = self.fill in ("arange", "permutation")
         if not self.is_array and self.dtype.startswith(("complex", "float8")):
@@ -217,6 +218,7 @@ class Sweep(Section):
 
     @model_validator(mode="after")
     def _one_subject(self) -> Self:
+        """Require exactly one thing to tune, and refuse the keys that are for another kind."""
         given = [key for key in ("input", "kernel", "recorded") if getattr(self, key) is not None]
         if not given:
             raise ValueError("input: this key is required, unless `kernel` or `recorded` is given")

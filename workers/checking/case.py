@@ -189,7 +189,7 @@ class Case:
     def _describe(
         self, after: Sequence[np.ndarray], faults: Sequence[tuple[Expected, np.ndarray]]
     ) -> str:
-        """Of the first buffer that has wrong elements: how many, and the first."""
+        """The message for the first buffer that has wrong elements: how many, and the first."""
         part, wrong = faults[0]
         first, binding = int(np.argmax(wrong)), self.regions[part.buffer].binding
         got = self.view(after, part.buffer)[part.index[first]]

@@ -158,6 +158,7 @@ class Reference:
         return np.broadcast_to(x, shape)
 
     def _reduce(self, node: Expr) -> Bounded:
+        """A reduction that is no dot product, over an array that holds every term."""
         (loop, _), op, term = node.args, str(node.attr), self(node.args[1])
         axis, values = self.axes[loop], self.spread(term.value, loop)
 

@@ -170,6 +170,7 @@ class ArgumentCase(Case):
                     flat_output[np.isnan(part.value)] = 123.0  # The rest are NaN already.
 
     def expect(self, after: Sequence[np.ndarray]) -> None:
+        """Take the baseline's outputs for the right ones. It must have written each array."""
         for i in self.outputs:
             array, values = self.arrays[i], self._flat(after, i)
             if array.access == "out" and values.size:
@@ -214,6 +215,7 @@ class ArgumentCase(Case):
         whole: bool = True,
         slack: float = 1,
     ) -> None:
+        """As `Case.check`, with messages that name the user's own arrays."""
         for part in self.expected:
             got, array = self._flat(after, part.buffer), self.arrays[part.buffer]
             wrong = ~agrees(got, part, tolerance, slack)

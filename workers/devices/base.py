@@ -151,7 +151,7 @@ BACKENDS = Registry[Backend]("tilefarm.devices", Backend, {kind: _Builtin(kind) 
 
 
 def backend_of(info: DeviceInfo) -> Backend:
-    """Raises PluginError if this machine lacks it."""
+    """The backend that drives a device. Raises PluginError if this machine lacks it."""
     return BACKENDS.require(info.plugin or info.target.kind)
 
 

@@ -96,6 +96,7 @@ class _DispatchState(ctypes.Structure):
 
 @functools.cache
 def _table(binary: bytes) -> _Table:
+    """Load one of IREE's executables, and return its table of entry points."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.so")
         path.write_bytes(binary)

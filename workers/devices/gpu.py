@@ -157,6 +157,7 @@ class Gpu(Device):
         return GpuKernel(self, kernel, self.memory(case))
 
     def check_health(self) -> None:
+        """Raise DeviceError unless memory keeps its contents, and an empty kernel is timed."""
         sent, back = np.arange(4096, dtype=np.uint32), np.zeros(4096, np.uint32)
         block = self.driver.allocate(sent.nbytes)
         self.driver.upload(block, sent)

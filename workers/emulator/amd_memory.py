@@ -41,7 +41,7 @@ _ROW = """%p{i} = getelementptr [4 x [16 x i16]], ptr %box, i32 %group, i32 {i},
 
 
 def definitions() -> dict[str, tuple[str, str, list[str]]]:
-    """By intrinsic: the result type, the parameters and the lines of the body."""
+    """Each intrinsic's result type, its parameters and the lines of its body, by its name."""
     load = "ptr %from, ptr %to, i32 %bytes, i32 %offset, i32 %policy"
     found = {
         "amdgcn.global.load.lds": ("void", load, [_DIRECT_LOAD]),

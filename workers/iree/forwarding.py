@@ -44,7 +44,7 @@ def _image(soname: str, behind: str, symbols: Mapping[str, int]) -> bytes:
 
 
 def load(soname: str, behind: str, symbols: Mapping[str, int]) -> None:
-    """From now on, this process finds the library under `soname`. `behind` is a name or a path."""
+    """Make this process find `symbols` under `soname`, and all others in the library `behind`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, soname).write_bytes(_image(soname, behind, symbols))
         ctypes.CDLL(str(Path(folder, soname)))

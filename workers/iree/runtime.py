@@ -110,6 +110,10 @@ class Module:
         )
 
     def _invoke(self) -> Any:
+        """Call the function.
+
+        On a GPU a failure becomes DeviceError, with the driver's own reason.
+        """
         results = self._runtime.VmVariantList(1)
         try:
             self._context.invoke(self._function, self._arguments, results)

@@ -122,6 +122,7 @@ def studies(
 def _study(
     file: SweepFile, own: UserKernel, setup: Setup, target: Target, card: str
 ) -> KernelStudy:
+    """The study of one size on one card. Its baseline is the first config that is allowed."""
     sweep, recipe, values = file.sweep, own.recipe, dict(own.values)
     if recipe.language == "llvm" and target.chip in PRELOADING_CHIPS:
         values |= {llvm_ir.PRELOAD: [True, False]} if _offers_preloading(own) else {}
