@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 os.environ["TILEFARM_TRITON"] = "off"  # Sweeps are the same with and without it, unless they ask.
 
 FAKE_GPU = str(Path(__file__).parent / "fake_gpu")
+REAL = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "hip")]
 
 
 def _plug_in_fakes(monkeypatch, tmp_path_factory):
@@ -46,6 +47,32 @@ def fake_gpus_for_module(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         _plug_in_fakes(monkeypatch, tmp_path_factory)
         yield
+
+
+def _opened(request, kind, must_exist=False):
+    from device_bench import Bench
+
+    made = Bench(kind)
+    request.addfinalizer(made.child.close)
+    if made.info is None and not must_exist:
+        pytest.skip(f"no {kind} device: {made.reason}")
+    assert made.info, made.reason
+    return made
+
+
+@pytest.fixture(params=["cpu", "fake cuda", "fake hip", *REAL])
+def bench(request):
+    """Each kind of device, in a process that is new."""
+    fake, _, kind = request.param.rpartition(" ")
+    if fake:
+        request.getfixturevalue("fake_gpus")
+    return _opened(request, kind, must_exist=bool(fake))
+
+
+@pytest.fixture(scope="module", params=REAL)
+def card(request):
+    """Each real card, in one process for all of a file's tests."""
+    return _opened(request, request.param)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import by_hand
 import loops
 import pytest
-from test_triton import built, needs_triton
+from small_triton import built, needs_triton
 
 from tilefarm.codegen.llvm import nvptx
 

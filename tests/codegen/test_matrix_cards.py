@@ -5,7 +5,6 @@ from functools import partial
 import by_hand
 import pytest
 import support
-from test_triton_cards import bench as bench
 
 from tilefarm.codegen import native
 from tilefarm.codegen.native import specimens
@@ -24,20 +23,20 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_first_guess_and_a_random_config_are_right(bench, name):
-    (dispatch, size), target = CASES[name], bench.info.target
+def test_the_first_guess_and_a_random_config_are_right(card, name):
+    (dispatch, size), target = CASES[name], card.info.target
     launch, only = by_hand.launch(size), {"template": ["matrix"]}
     first = native.space(dispatch, target, launch, only).starts()[0]
     for config in [first, *support.configs(dispatch, target.name, launch, 1, **only)]:
         kernel = native.build(dispatch, target, config)
-        outcome = bench.measure(kernel, jobs.Problem(dispatch, launch))
+        outcome = card.measure(kernel, jobs.Problem(dispatch, launch))
         assert outcome.status == "ok", (config, outcome.message)
 
 
-def test_the_emulator_rounds_as_an_nvidia_card_in_every_bit(bench):
-    if bench.info.target.kind != "cuda":
+def test_the_emulator_rounds_as_an_nvidia_card_in_every_bit(card):
+    if card.info.target.kind != "cuda":
         pytest.skip("the emulator has no model of AMD's rounding")
-    found = specimens.specimens(bench.info.target)["matrix"]
-    kernel = native.build(found.dispatch, bench.info.target, found.config)
-    counts = bench.call(partial(doctor_jobs.against_emulator, kernel, found.dispatch, bench.info))
+    found = specimens.specimens(card.info.target)["matrix"]
+    kernel = native.build(found.dispatch, card.info.target, found.config)
+    counts = card.call(partial(doctor_jobs.against_emulator, kernel, found.dispatch, card.info))
     assert counts["identical"] == counts["outputs"]

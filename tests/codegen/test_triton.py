@@ -10,7 +10,8 @@ import by_hand
 import programs
 import pytest
 import support
-from test_devices import Bench
+from device_bench import Bench
+from small_triton import built, needs_triton, small
 
 from tilefarm.codegen import expr, generators, triton
 from tilefarm.codegen.expr import apply, cast, compare, select
@@ -22,27 +23,10 @@ from tilefarm.errors import InputError
 from tilefarm.workers import jobs
 from tilefarm.workers.checking import case
 
-needs_triton = pytest.mark.skipif(not triton.version(), reason="needs tilefarm[triton]")
-SMALL = {"warps": 2, "block_m": 32, "block_n": 32, "block_k": 32, "stages": 2, "group_m": 4}
-
 
 @pytest.fixture
 def enabled(monkeypatch):
     monkeypatch.delenv(triton.SWITCH)
-
-
-def small(dispatch, target, **changes):
-    """A config with tiles that are quick to compile, and of which a small launch has several."""
-    given = {name: [value] for name, value in (SMALL | changes).items()}
-    (family,) = triton.templates(dispatch, support.target(target))
-    space = Space([family], by_hand.launch(50), given)
-    config = space.assemble(lambda name: space.values()[name][0])
-    assert config in space
-    return family, config
-
-
-def built(dispatch, target, **changes):
-    return triton.build(dispatch, support.target(target), small(dispatch, target, **changes)[1])
 
 
 def in_place():

@@ -2,7 +2,6 @@
 
 import by_hand
 import pytest
-from test_devices import Bench
 
 from tilefarm.codegen import triton
 from tilefarm.codegen.space import Space
@@ -26,20 +25,11 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=["cuda", "hip"])
-def bench(request):
-    made = Bench(request.param)
-    request.addfinalizer(made.child.close)
-    if made.info is None:
-        pytest.skip(f"no {request.param} device: {made.reason}")
-    return made
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_the_first_guess_is_right(bench, name):
-    (dispatch, size), target = CASES[name], bench.info.target
+def test_the_first_guess_is_right(card, name):
+    (dispatch, size), target = CASES[name], card.info.target
     config = Space(triton.templates(dispatch, target), by_hand.launch(size)).starts()[0]
     kernel = triton.build(dispatch, target, config)
     for each in (size, 1):
-        outcome = bench.measure(kernel, jobs.Problem(dispatch, by_hand.launch(each)))
+        outcome = card.measure(kernel, jobs.Problem(dispatch, by_hand.launch(each)))
         assert outcome.status == "ok", (config, each, outcome.message)

@@ -11,7 +11,7 @@ import re
 import by_hand
 import pytest
 import support
-from test_devices import Bench
+from device_bench import Bench
 
 from tilefarm.codegen import expr, indexing, native
 from tilefarm.workers import emulator, jobs

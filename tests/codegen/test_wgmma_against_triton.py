@@ -4,7 +4,7 @@ import by_hand
 import numpy as np
 import pytest
 import support
-from test_triton import built
+from small_triton import built
 
 from tilefarm.workers import emulator
 from tilefarm.workers.devices.base import aligned

@@ -8,7 +8,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
-from test_devices import Bench, matmul, median_us
+from device_bench import Bench, matmul, median_us
 
 from tilefarm.codegen import targets
 from tilefarm.codegen.dispatch import Launch

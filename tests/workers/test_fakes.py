@@ -8,7 +8,7 @@ import numpy as np
 import programs
 import pytest
 import support
-from test_devices import Bench
+from device_bench import Bench
 
 from tilefarm.codegen.iree import calls
 from tilefarm.codegen.native import instruments

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import programs
 import pytest
+from device_bench import outputs
 from test_devices import CARDS, GPUS
-from test_devices import bench as bench
 
 from tilefarm.codegen.iree import tools
 from tilefarm.codegen.source import hiprtc
@@ -33,10 +33,6 @@ func.func @main(%x: {KIND}) -> {KIND} {{
   %y = arith.addf %x, %square : {KIND}
   return %y : {KIND}
 }}"""
-
-
-def outputs(module, call, info):
-    return runtime.Module(module, call, runtime.uris(info)[0]).outputs()
 
 
 def compiled(bench, text, *flags):

@@ -7,7 +7,7 @@ from functools import partial
 import programs
 import pytest
 import support
-from test_devices import Bench
+from device_bench import Bench
 
 from tilefarm.codegen import expr, gemm, native
 from tilefarm.codegen.dispatch import Buffer, Dispatch, Launch, Store

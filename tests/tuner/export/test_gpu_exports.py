@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from device_bench import outputs
 from onnx import TensorProto, helper, numpy_helper
-from test_iree_runtime import outputs
 
 from tilefarm.codegen import native
 from tilefarm.codegen.iree import bundle
