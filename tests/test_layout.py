@@ -90,6 +90,8 @@ def test_the_project_uses_no_old_path():
     packages = {f"tilefarm.{each}" for each in _moved.MODULES if each in MODULES}
     wrong = []
     for path in [*MODULES.values(), *files("tests", "benchmarks").values()]:
+        if path.name == "test_released.py":
+            continue
         for name in [*imports(path), *re.findall(r"tilefarm\.[\w.]+", path.read_text())]:
             parent = name.rpartition(".")[0]
             forwarded = parent in packages and name.removeprefix("tilefarm.") not in MODULES

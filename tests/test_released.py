@@ -6,6 +6,8 @@ import inspect
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import released
@@ -97,6 +99,39 @@ def test_each_released_name_resolves_and_takes_the_calls_that_it_took():
 )
 def test_a_changed_signature_is_noticed(now, problem):
     assert next(broken_calls("(a, b=1, *, c)", now), None) == problem
+
+
+PROGRAM = """
+import pickle, sys
+from unittest import mock
+
+from tilefarm.tuner.search import encoding  # A package that was a module loads none of itself.
+assert "optuna" not in sys.modules
+
+from tilefarm.tuner import stopping, trying
+from tilefarm.tuner.stopping import *
+from tilefarm.tuner.tuning import stopping as now
+from tilefarm.workers import jobs, timing
+from tilefarm.workers.timing import sampling
+
+assert Gains is stopping.Gains is now.EarlyStopping and DEFAULT_TRIALS == now.DEFAULT_TRIALS
+assert pickle.loads(pickle.dumps(stopping)) is stopping
+assert not hasattr(trying, "nothing") and not hasattr(jobs, "nothing")
+for old, home, name in [
+    ("tuner.stopping.Gains", now, "EarlyStopping"),  # The module is gone,
+    ("workers.timing.screen", sampling, "screen"),  # has become a package,
+    ("workers.jobs.contest", jobs, "measure_interleaved"),  # or has lost one name.
+]:
+    before = getattr(home, name)
+    with mock.patch(f"tilefarm.{old}") as patched:
+        assert getattr(home, name) is patched, old
+    assert getattr(home, name) is before, old
+"""
+
+
+def test_old_paths_give_the_same_objects_and_patch_the_code_that_runs():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_each_released_command_takes_its_flags_and_needs_no_new_one():

@@ -6,9 +6,13 @@ from functools import partial
 
 import pandas as pd
 
+from tilefarm.codegen import source
 from tilefarm.results import writers
 from tilefarm.tuner.tuning.stopping import EarlyStopping
 from tilefarm.workers import jobs
+
+PREPROCESSED = tuple(name for name, each in source.LANGUAGES.builtin.items() if each.preprocessed)
+EMULATED = tuple(name for name, each in source.LANGUAGES.builtin.items() if each.emulated)
 
 
 def data(table: pd.DataFrame, form: str) -> None:

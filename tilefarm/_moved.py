@@ -117,6 +117,8 @@ NAMES = {
     "codegen.native.template:split": "codegen.native.tiling:split",
     "codegen.native.template:untiled": "codegen.native.tiling:untiled",
     "codegen.native.template:walk": "codegen.native.tiling:walk",
+    "codegen.source:EMULATED": "_legacy:EMULATED",
+    "codegen.source:PREPROCESSED": "_legacy:PREPROCESSED",
     "tuner.api:open": "tuner.runs:open",
     "tuner.builds:Builds": "tuner.tuning.compile_cache:CompileCache",
     "tuner.display:data": "_legacy:data",

@@ -22,7 +22,7 @@ def duration(microseconds: float) -> str:
 
 
 @dataclass
-class _Standing:
+class _Line:
     """What one study's line shows."""
 
     bar: rich.progress.TaskID
@@ -65,13 +65,13 @@ class Progress:
             rich.progress.TextColumn("{task.description}", markup=False, table_column=title),
             rich.progress.BarColumn(10),
             rich.progress.MofNCompleteColumn(),
-            rich.progress.TextColumn("{task.fields[standing]}", markup=False),
+            rich.progress.TextColumn("{task.fields[line]}", markup=False),
             console=self._console,
             auto_refresh=False,  # A thread that redraws would disturb a CPU that is being timed.
             transient=True,
             disable=not self._console.is_terminal,
         )
-        self._studies: dict[str, _Standing] = {}
+        self._studies: dict[str, _Line] = {}
         self._drawn = 0.0
 
     def __enter__(self) -> Self:
@@ -95,11 +95,11 @@ class Progress:
         `unread` counts stored trials that will come with the first update.
         """
         bar = self._bars.add_task(
-            title, total=limit, completed=(count := len(trials) + unread), standing=""
+            title, total=limit, completed=(count := len(trials) + unread), line=""
         )
-        standing = self._studies[key] = _Standing(bar, title, limit)
-        standing.follow(trials)
-        self._bars.update(bar, standing=standing)
+        line = self._studies[key] = _Line(bar, title, limit)
+        line.follow(trials)
+        self._bars.update(bar, line=line)
         if count:
             self.note(f"{title}: resuming after {count} trials")
 
@@ -108,12 +108,12 @@ class Progress:
 
         `trials` are the study's so far: those of the last call, and more.
         """
-        standing = self._studies[key]
-        improved = standing.follow(trials)
+        line = self._studies[key]
+        improved = line.follow(trials)
         if self._console.is_terminal:
             due = time.monotonic() > self._drawn + REDRAW_SECONDS
             self._drawn = time.monotonic() if due else self._drawn
-            self._bars.update(standing.bar, completed=len(trials), refresh=due)
+            self._bars.update(line.bar, completed=len(trials), refresh=due)
         elif improved or len(trials) % LINE_EVERY == 0:
-            count = f"{len(trials)}/{standing.limit}" if standing.limit else len(trials)
-            self.note(f"[{count}] {standing.title}: {standing}")
+            count = f"{len(trials)}/{line.limit}" if line.limit else len(trials)
+            self.note(f"[{count}] {line.title}: {line}")

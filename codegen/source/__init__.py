@@ -105,9 +105,7 @@ _BUILTIN = {
 }
 LANGUAGES = Registry[Language]("tilefarm.languages", Language, _BUILTIN)
 
-# These three describe our own languages alone.
-PREPROCESSED = tuple(name for name, each in _BUILTIN.items() if each.preprocessed)
-EMULATED = tuple(name for name, each in _BUILTIN.items() if each.emulated)
+# Of our own languages alone.
 ENDINGS = {ending: name for name, each in _BUILTIN.items() for ending in each.endings}
 
 

@@ -29,7 +29,7 @@ class Sampler(optuna.samplers.BaseSampler):
     depend on each other from the trials. `history` holds earlier studies of a similar problem.
     """
 
-    spare = 0  # as for `Guide.ask`
+    spare = 0  # as for `BayesianOptimizer.ask`
     stops = True  # Outside `optimize` there is nothing to stop, and finding out can take a second.
 
     def __init__(
@@ -51,14 +51,14 @@ class Sampler(optuna.samplers.BaseSampler):
     def _follow(self, study: optuna.Study | None) -> None:
         """Forget all that was learnt, to serve this study from now on."""
         self._study = (study.study_name, id(study._storage)) if study else None
-        self._guide: BayesianOptimizer | None = None
+        self._optimizer: BayesianOptimizer | None = None
         self._inferred: inferred_space.InferredSpace | None = None
         self._chosen: dict[int, Config] = {}  # by trial, until it has ended
         self._ended: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         """The model is rebuilt from the study."""
-        return {**vars(self), "_lock": None, "_guide": None}
+        return {**vars(self), "_lock": None, "_optimizer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -113,7 +113,7 @@ class Sampler(optuna.samplers.BaseSampler):
     ) -> None:
         """Stop `study.optimize` once every config of the space has been tried."""
         with self._lock:
-            if self.stops and self._space and self._guide and self._guide.exhausted():
+            if self.stops and self._space and self._optimizer and self._optimizer.exhausted():
                 with contextlib.suppress(RuntimeError):  # It raises outside `optimize`.
                     study.stop()
 
@@ -126,7 +126,7 @@ class Sampler(optuna.samplers.BaseSampler):
         return Observations([self._config(t) for t in ended], [_loss(study, t) for t in ended])
 
     def _caught_up(self, study: optuna.Study) -> BayesianOptimizer:
-        """The guide, told of all that has happened in the study, in other processes too."""
+        """The optimizer, told of all that has happened in the study, in other processes too."""
         trials = study.get_trials(deepcopy=False)
         news = [trial for trial in trials if trial.number not in self._ended]
         known, ended = self._inferred, (t for t in news if t.state.is_finished() and t.params)
@@ -135,31 +135,31 @@ class Sampler(optuna.samplers.BaseSampler):
                 [t for t in trials if t.state.is_finished()]
             )
             if not known or (known.distributions, known.rules) != (now.distributions, now.rules):
-                self._guide = None
+                self._optimizer = None
         space = self._space or self._inferred
         assert space
-        if self._guide is None:
+        if self._optimizer is None:
             # Processes that share a seed and a study must not start alike.
             seed = self._seed + len(trials) - 1
-            self._guide, self._ended, news = (
+            self._optimizer, self._ended, news = (
                 BayesianOptimizer(space, seed, self._history),
                 set(),
                 trials,
             )
             if self._tried:
                 for result in zip(self._tried.configs, self._tried.times, strict=True):
-                    self._guide.tell(*result)
+                    self._optimizer.tell(*result)
         for trial in news:
             config, chosen = self._config(trial), self._chosen.get(trial.number)
             if trial.state.is_finished():
                 self._ended.add(trial.number)
                 if config:
-                    self._guide.tell(config, _loss(study, trial))
+                    self._optimizer.tell(config, _loss(study, trial))
                 if self._chosen.pop(trial.number, None) and chosen and chosen != config:
-                    self._guide.withdraw(chosen)
+                    self._optimizer.withdraw(chosen)
             elif chosen or (config and config in space):
-                self._guide.start(chosen or config)
-        return self._guide
+                self._optimizer.start(chosen or config)
+        return self._optimizer
 
 
 def _loss(study: optuna.Study, trial: FrozenTrial) -> float | None:

@@ -73,11 +73,14 @@ def test_it_takes_earlier_studies_as_history_and_survives_pickling():
 
 
 def test_with_64_trials_in_flight_and_spare_picks_it_comes_near_the_best_of_262144():
-    guide, tried = BayesianOptimizer(tilefarm.Grid({name: range(8) for name in "abcdef"}), 0), []
+    optimizer, tried = (
+        BayesianOptimizer(tilefarm.Grid({name: range(8) for name in "abcdef"}), 0),
+        [],
+    )
     while len(tried) < 300:
-        config = guide.ask(spare=15)
+        config = optimizer.ask(spare=15)
         tried.append((config, 20 + sum((value - 3) ** 2 for value in config.values())))
         if len(tried) >= 64:
-            guide.tell(*tried[-64])
+            optimizer.tell(*tried[-64])
     assert len({tuple(config.values()) for config, _ in tried}) == 300
     assert min(time for _, time in tried) <= 22
