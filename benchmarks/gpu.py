@@ -49,10 +49,8 @@ def _sweep(folder: Path, out: Path, seconds: float) -> bool:
 
 def part(arguments: argparse.Namespace) -> None:
     """One part, in the environment that `run` made for it."""
-    import gpu_programs
-    import gpu_sanitizer
-    import gpu_table
-    from gpu_work import SIZES, SMALL
+    from card import programs, sanitizer, table
+    from card.rows import SIZES, SMALL
 
     folder, out, seconds = arguments.folder, arguments.out, arguments.seconds
     sizes = SMALL if arguments.small else SIZES
@@ -64,10 +62,10 @@ def part(arguments: argparse.Namespace) -> None:
     parts = {
         "doctor": lambda: _tilefarm("doctor", "-o", out / "doctor.json"),
         "tests": lambda: subprocess.run(tests, cwd=ROOT).returncode == 0,
-        "table": lambda: gpu_table.measure(folder, out, sizes, seconds),
+        "table": lambda: table.measure(folder, out, sizes, seconds),
         "sweep": lambda: _sweep(folder, out, seconds),
-        "programs": lambda: gpu_programs.compare(folder, out, sizes, arguments.small),
-        "sanitizer": lambda: gpu_sanitizer.sanitize(folder, out, sizes),
+        "programs": lambda: programs.compare(folder, out, sizes, arguments.small),
+        "sanitizer": lambda: sanitizer.sanitize(folder, out, sizes),
     }
     sys.exit(0 if parts[arguments.parts[0]]() else 1)
 
@@ -94,12 +92,12 @@ def _run_part(arguments: argparse.Namespace, name: str, environment: dict[str, s
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import gpu_wheels
+    from card import wheels
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     verdicts = []
     with tempfile.TemporaryDirectory() as site:
-        gpu_wheels.unpack(arguments.folder / "site.tar.xz", Path(site))
+        wheels.unpack(arguments.folder / "site.tar.xz", Path(site))
         path = [ROOT, ROOT / "benchmarks", site, *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
         for name in arguments.parts:
@@ -110,9 +108,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def pack(arguments: argparse.Namespace) -> None:
-    import gpu_pack  # It loads IREE.
+    from card import packing  # It loads IREE.
 
-    gpu_pack.pack(arguments)
+    packing.pack(arguments)
 
 
 def _absolute(name: str) -> Path:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpu_work import CONFIGS
+from card.rows import CONFIGS
 
 from tilefarm.codegen import native, targets, triton
 from tilefarm.codegen.dispatch import Dispatch, Launch

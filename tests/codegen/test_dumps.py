@@ -1,8 +1,8 @@
 """Our kernels beside one that IREE made for a real model."""
 
-import dumps
 import numpy as np
 import support
+from card import dumps
 
 from tilefarm.codegen import native
 from tilefarm.workers import emulator

@@ -2,11 +2,11 @@
 
 import re
 
-import dumps
 import numpy as np
 import own
 import pytest
 import support
+from card import dumps
 from own import array, scalar
 from rigs import examples
 

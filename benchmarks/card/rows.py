@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-import dumps
-
+from card import dumps
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.program import Program, input_node, read_extract
 
-CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 SOFTMAX = """
 func.func @main_graph(%x: tensor<?x1024xf32>) -> tensor<?x1024xf32> {
   %c0 = arith.constant 0 : index

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import gpu_model
 import numpy as np
-from gpu_table import call, find_card
-from gpu_work import SCALARS, read_program
 
+from card import encoder
+from card.rows import SCALARS, read_program
+from card.table import call, find_card
 from tilefarm.errors import TilefarmError
 from tilefarm.workers.child import Child
 from tilefarm.workers.devices.base import DeviceInfo
@@ -35,27 +35,27 @@ def _compare_row(folder: Path, name: str, size: int, info: DeviceInfo) -> dict[s
     return {**vars(found), "speedup": str(found.speedup)}
 
 
-def _torch_builds(model: gpu_model.Encoder) -> tuple[np.ndarray, dict[str, Callable[[], Any]]]:
+def _torch_builds(model: encoder.Encoder) -> tuple[np.ndarray, dict[str, Callable[[], Any]]]:
     """The output in f32, and calls that wait for their result, as IREE's do."""
     import torch
 
     torch.set_grad_enabled(False)
-    given = {name: torch.from_numpy(x).cuda() for name, x in gpu_model.inputs(model).items()}
-    exact = gpu_model.in_torch(model, {name: x.float() for name, x in given.items()})
+    given = {name: torch.from_numpy(x).cuda() for name, x in encoder.inputs(model).items()}
+    exact = encoder.in_torch(model, {name: x.float() for name, x in given.items()})
 
     def waited(function: Callable[..., Any]) -> Any:
         result = function(model, given)
         torch.cuda.synchronize()
         return result
 
-    builds = {"torch": gpu_model.in_torch, "torch.compile": torch.compile(gpu_model.in_torch)}
+    builds = {"torch": encoder.in_torch, "torch.compile": torch.compile(encoder.in_torch)}
     return exact.cpu().numpy(), {name: partial(waited, each) for name, each in builds.items()}
 
 
 def _compare_model(folder: Path, small: bool, info: DeviceInfo) -> dict[str, Any]:
     """Each build's time, and its error as a share of the output's norm."""
-    model, uri = gpu_model.encoder(small), runtime.uris(info)[0]
-    invocation = build_comparison.Invocation("main_graph", list(gpu_model.inputs(model).values()))
+    model, uri = encoder.sized(small), runtime.uris(info)[0]
+    invocation = build_comparison.Invocation("main_graph", list(encoder.inputs(model).values()))
     files = {"untuned": "model.vmfb", "tuned": "model-tuned.vmfb"}
     modules = {
         k: runtime.Module((folder / f).read_bytes(), invocation, uri) for k, f in files.items()

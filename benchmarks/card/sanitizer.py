@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from gpu_table import Compilers
-from gpu_work import launch_of, read_program
 
+from card.rows import launch_of, read_program
+from card.table import Compilers
 from tilefarm.codegen import generators
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.kernel import Kernel
@@ -46,7 +46,9 @@ def _sanitize(folder: Path, out: Path, compilers: Compilers, path: Path) -> bool
         for tool in TOOLS:
             command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
             done = subprocess.run(
-                [*command, sys.executable, __file__, file.name], capture_output=True, text=True
+                [*command, sys.executable, "-m", __name__, file.name],
+                capture_output=True,
+                text=True,
             )
             (out / f"{tool}-{path.stem}.log").write_text(done.stdout + done.stderr)
             print(path.stem, tool, done.returncode, done.stdout.splitlines()[-1:], flush=True)

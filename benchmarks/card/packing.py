@@ -6,11 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import gpu_model
-import gpu_wheels
-from gpu_work import DUMPS, SIZES, SMALL, launch_of, read_program, source_of
-
 import tilefarm
+from card import encoder, wheels
+from card.rows import DUMPS, SIZES, SMALL, launch_of, read_program, source_of
 from tilefarm.codegen import generators, program
 from tilefarm.codegen.dispatch import Launch
 from tilefarm.codegen.domain import Config
@@ -91,7 +89,7 @@ def pack(arguments: argparse.Namespace) -> None:
             Path(scratch, f"{name}.mlir").write_bytes(source_of(name))
             _extract(folder, name, Path(scratch, f"{name}.mlir"), arguments.target)
             _export_rows(folder, name, sizes, results and results / "table.json")
-        gpu_model.write_onnx(Path(scratch, "model.onnx"), gpu_model.encoder(arguments.small))
+        encoder.write_onnx(Path(scratch, "model.onnx"), encoder.sized(arguments.small))
         _extract(folder, "model", Path(scratch, "model.onnx"), arguments.target)
     if results and (results / "run").exists():
         _export_model(folder, results / "run")
@@ -101,7 +99,7 @@ def pack(arguments: argparse.Namespace) -> None:
         for path in arguments.dumps.glob(pattern) if arguments.dumps else ():
             shutil.copyfile(path, folder / path.name)
     if not (folder / "site.tar.xz").exists():
-        gpu_wheels.pack(folder / "site.tar.xz", arguments.python)
+        wheels.pack(folder / "site.tar.xz", arguments.python)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     if size > MOST_BYTES:
         raise SystemExit(f"{folder} holds {size >> 20} MiB, and the limit is {MOST_BYTES >> 20}")

@@ -19,9 +19,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gpu_jobs
-from gpu_work import DUMPS, launch_of, read_program
-
+from card import device_jobs
+from card.rows import DUMPS, launch_of, read_program
 from tilefarm.codegen import generators
 from tilefarm.codegen.domain import Config, key_of
 from tilefarm.codegen.kernel import Kernel
@@ -97,9 +96,9 @@ class Row:
         return call(self.child, partial(function, *args, info=self.info), seconds)
 
     def prepare(self) -> None:
-        self.job(gpu_jobs.prepare, self.problem)
+        self.job(device_jobs.prepare, self.problem)
         with self.card:
-            self.timer = self.job(gpu_jobs.calibrate)
+            self.timer = self.job(device_jobs.calibrate)
 
     def ranked(self) -> list[Trial]:
         return sorted((t for t in self.trials.values() if t.time_us), key=lambda t: t.time_us or 0)
@@ -120,13 +119,13 @@ class Row:
         try:
             with self.card:
                 outcome = self.job(
-                    gpu_jobs.screen, kernel, self.problem, best_us, seconds=TRIAL_SECONDS
+                    device_jobs.screen, kernel, self.problem, best_us, seconds=TRIAL_SECONDS
                 )
         except (TilefarmError, WorkerLost) as error:
             print(self.name, self.size, config, str(error)[-300:], flush=True)
             self.prepare()
             return Trial(config, "crashed", message=str(error)[-300:])
-        return Trial(config, outcome.status, gpu_jobs.median(outcome), outcome.message, kernel)
+        return Trial(config, outcome.status, device_jobs.median(outcome), outcome.message, kernel)
 
     def _wanted(self, rng: random.Random, stream: Iterator[Config]) -> Iterator[Config]:
         """The guesses, one random config, and neighbours of the best, and of each template's."""
@@ -159,14 +158,14 @@ class Row:
         entrants = [*self.ranked()[:FINALISTS], *self.leaders(generators.name_of)]
         for trial in {key_of(trial.config): trial for trial in entrants}.values():
             try:
-                self.job(gpu_jobs.check, trial.kernel, self.problem)
+                self.job(device_jobs.check, trial.kernel, self.problem)
                 self.finalists.append(trial)
             except TilefarmError as error:
                 trial.status, trial.time_us, trial.message = "wrong_result", None, str(error)[-300:]
 
     def result(self, limits: dict[str, float]) -> dict[str, Any]:
         kernels = {str(i): trial.kernel for i, trial in enumerate(self.finalists)}
-        samples, blas = self.job(gpu_jobs.race, kernels, (self.name, self.size), self.problem)
+        samples, blas = self.job(device_jobs.race, kernels, (self.name, self.size), self.problem)
         times = {label: statistics.median(each) for label, each in samples.items()}
         best = min(kernels, key=times.__getitem__)
         row = {"ours_us": times[best], "config": self.finalists[int(best)].config}

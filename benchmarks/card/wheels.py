@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = [
     *("iree-base-runtime", "ray", "optuna", "colorlog", "jiter", "platformdirs", "ruamel.yaml"),
     *("pydantic", "pydantic-core", "annotated-types", "typing-inspection"),

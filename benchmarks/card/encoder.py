@@ -35,7 +35,7 @@ class Encoder:
         }
 
 
-def encoder(small: bool) -> Encoder:
+def sized(small: bool) -> Encoder:
     return Encoder(1, 16, 2 * HEAD, 1) if small else Encoder()
 
 
