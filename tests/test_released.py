@@ -104,6 +104,7 @@ def test_a_changed_signature_is_noticed(now, problem):
 PROGRAM = """
 import pickle, sys
 from unittest import mock
+import pytest
 
 from tilefarm.tuner.search import encoding  # A package that was a module loads none of itself.
 assert "optuna" not in sys.modules
@@ -124,6 +125,10 @@ for old, home, name in [
 ]:
     before = getattr(home, name)
     with mock.patch(f"tilefarm.{old}") as patched:
+        assert getattr(home, name) is patched, old
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(f"tilefarm.{old}", None)
+            assert getattr(home, name) is None, old
         assert getattr(home, name) is patched, old
     assert getattr(home, name) is before, old
 """

@@ -176,6 +176,7 @@ NAMES = {
     "workers.vmfb:Generated": "workers.iree.runtime:Generated",
 }
 _FORWARDING = {f"tilefarm.{old.partition(':')[0]}" for old in [*MODULES, *NAMES]}
+_REPLACED: dict[tuple[ModuleType, str], list[object]] = {}  # by setting an old name, latest last
 
 
 class _Forwarding(ModuleType):
@@ -200,15 +201,20 @@ class _Forwarding(ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         if home := self._home(name):
+            if hasattr(*home):
+                _REPLACED.setdefault(home, []).append(getattr(*home))
             setattr(*home, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if home := self._home(name):
-            delattr(*home)
-        else:
+        """Patchers take a forwarded name for an inherited one, and undo a patch by deleting it."""
+        if not (home := self._home(name)):
             super().__delattr__(name)
+        elif _REPLACED.get(home):
+            setattr(*home, _REPLACED[home].pop())
+        else:
+            delattr(*home)
 
     def __dir__(self) -> list[str]:
         old = self.__name__.removeprefix("tilefarm.")
