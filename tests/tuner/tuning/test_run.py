@@ -51,7 +51,7 @@ def test_a_sweep_is_stored_and_resumed(tune, tmp_path):
     assert len(edited.trials(outdated=True)) == 12
 
 
-def test_results_are_kept_only_while_all_that_they_depend_on_stays_the_same(tmp_path):
+def test_results_are_kept_only_while_all_that_they_depend_on_stays_the_same(tmp_path, monkeypatch):
     (tmp_path / "m.mlir").write_text(MATMUL)
     sweep = {"input": tmp_path / "m.mlir", "targets": "hip:gfx942", "sizes": {"D": 2}}
     with LocalFarm() as farm:
@@ -69,8 +69,11 @@ def test_results_are_kept_only_while_all_that_they_depend_on_stays_the_same(tmp_
         replace(study, card="another"),
     ]
     assert len({study.key, *(each.key for each in changed)}) == 7
-    # This is the key under which release 0.1.0 stored the study's trials.
-    assert study.key == "336ff3cfcbd874c9d1461fed"
+    # Release 0.1.0 had its version in the revision's place. Nothing else in its key has changed.
+    released = "336ff3cfcbd874c9d1461fed"
+    assert study.key != released
+    monkeypatch.setattr("tilefarm.codegen.generators.REVISION", "0.1.0")
+    assert replace(study).key == released
 
 
 def test_a_time_budget_alone_ends_the_sweep(tune):
