@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -55,9 +56,9 @@ def part(arguments: argparse.Namespace) -> None:
     folder, out, seconds = arguments.folder, arguments.out, arguments.seconds
     sizes = SMALL if arguments.small else SIZES
     sizes = {name: sizes[name] for name in sizes if name in (arguments.only or sizes)}
-    marked = [
-        path for path in (ROOT / "tests").rglob("test_*.py") if "mark.gpu" in path.read_text()
-    ]
+    # Other files need libraries that the machine may lack, even to be collected.
+    files = (ROOT / "tests").rglob("test_*.py")
+    marked = [path for path in files if re.search(r"mark\.gpu|@CARDS", path.read_text())]
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--tb=short", *marked]
     parts = {
         "doctor": lambda: _tilefarm("doctor", "-o", out / "doctor.json"),

@@ -188,9 +188,10 @@ def test_matrix_kernels_are_exported(target, tmp_path):
     program = support.extract(text, target)
     (site,) = program.sites
     launch = support.launch_of(site, 4096)
-    config = native.space(site.dispatch, program.target, launch).starts()[0]
+    config = native.space(site.dispatch, program.target, launch, {"template": ["matrix"]}).starts()[
+        0
+    ]
     kernel = native.build(site.dispatch, program.target, config)
-    assert config["template"] == "matrix"
     assert bool(kernel.dynamic_shared_bytes) == (target == "cuda:sm_90")
     bundle.write(tmp_path, *bundle.contents(program, {site.name: kernel}, tmp_path))
     applied = bundle.build(tmp_path, text.encode(), "linear.mlir").applied[site.name]

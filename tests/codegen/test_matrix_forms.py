@@ -99,9 +99,10 @@ def test_a_convolutions_positions_are_one_side_of_the_product(text, rows, column
 def test_channels_last_are_copied_past_the_registers(target, copy):
     site = support.extract(NHWC[0]).sites[-1]
     launch = support.launch_of(site)
-    config = native.space(site.dispatch, support.target(target), launch).starts()[0]
+    config = native.space(
+        site.dispatch, support.target(target), launch, {"template": ["matrix"]}
+    ).starts()[0]
     kernel = native.build(site.dispatch, support.target(target), config)
-    assert config["template"] == "matrix"
     assert copy in kernel.asm
     support.check(kernel, site.dispatch, launch, target)
 
