@@ -1,7 +1,6 @@
 """Packs the libraries that a bare GPU machine lacks into one small archive.
 
-Such a machine is taken to have llvmlite, cuda-python, numpy, pandas, scipy, pyarrow, rich, pytest
-and what Ray shares with PyTorch's usual company: protobuf, requests, filelock, msgpack and click.
+docs/benchmarks.md lists those that the machine must have itself.
 """
 
 import subprocess
